@@ -1,0 +1,59 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+use crate::config::Config;
+
+/// Serves vhost-user net and blk devices to confidential VMs.
+#[derive(Parser)]
+#[command(name = "gangway", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the daemon
+    #[command(after_help = SPEC_HELP)]
+    Serve(Config),
+    /// Print a running daemon's counters
+    Stats {
+        /// The daemon's control socket
+        #[arg(long, value_name = "SOCKET")]
+        control: PathBuf,
+        /// Print JSON, with every counter
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+const SPEC_HELP: &str = "\
+Specs (write a comma in a value as two):
+  --blk     socket=S,path=FILE_OR_DEVICE[,direct=on|off] or socket=S,null=SIZE
+            [,name=N][,mode=server|client][,queues=N][,readonly=on|off][,serial=TEXT]
+            [,seg-max=N][,size-max=SIZE]
+  --net     socket=S[,name=N][,mode=server|client][,queues=PAIRS][,switch=NAME][,mac=MAC]
+            [,coalesce=on|off]
+  --uplink  tap=IFNAME[,name=N][,switch=NAME]";
+
+/// Returns a mistake as one line. Exits after printing help or the version.
+pub fn parse() -> Result<Command, String> {
+    let error = match Cli::try_parse() {
+        Ok(cli) => return Ok(cli.command),
+        Err(error) => error,
+    };
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    let text = error.to_string();
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    let useful =
+        paragraphs.take_while(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
+    let lines: Vec<String> =
+        useful.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    Err(lines.join("; "))
+}

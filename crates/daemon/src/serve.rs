@@ -1,0 +1,145 @@
+//! `gangway serve`: builds the devices, and runs them until a signal comes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Context;
+use gangway_blk_backend::{BlkDevice, BlkOptions, Store};
+use gangway_net_backend::{NetDevice, NetOptions, SwitchHandle, Uplink};
+use gangway_poll::Pool;
+use gangway_session::Device;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::info;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+
+use crate::config::{BlkSpec, Config, EndpointSpec, NetSpec, StoreSpec};
+use crate::control;
+use crate::endpoint::Endpoint;
+use crate::stats::{Counters, Report};
+
+pub fn run(config: Config) -> anyhow::Result<()> {
+    config.check()?;
+    let _log = start_log();
+    raise_file_limit()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(serve(&config))
+}
+
+/// Lines go through a thread of their own, so that a stalled reader of the log stalls no poller.
+fn start_log() -> WorkerGuard {
+    let (writer, guard) = NonBlockingBuilder::default()
+        .buffered_lines_limit(4096)
+        .thread_name("log")
+        .finish(std::io::stderr());
+    tracing_subscriber::fmt().with_writer(writer).with_target(false).init();
+    guard
+}
+
+/// Each queue brings up to three files, so the usual soft limit is soon reached.
+fn raise_file_limit() -> anyhow::Result<()> {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).context("cannot raise the limit on open files")
+}
+
+async fn serve(config: &Config) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let mut host = Host::new(Pool::start(config.poll_cpus.as_ref().map_or(&[], |list| &list.0))?);
+    for spec in &config.blk {
+        host.add_blk(spec)?;
+    }
+    for spec in &config.net {
+        host.add_net(spec);
+    }
+    for spec in &config.uplink {
+        let uplink = Uplink::tap(spec.name.clone(), &spec.tap, &host.switch(&spec.switch))?;
+        host.report.add(&uplink.status, Counters::Net(uplink.counters));
+    }
+
+    // Device sockets come last, so that whoever waits for one finds everything else ready.
+    let count = host.devices.len();
+    if let Some(path) = &config.control {
+        tokio::spawn(control::serve(control::listen(path)?, Arc::new(host.report)));
+    }
+    let (stop, stopping) = watch::channel(());
+    let mut endpoints = JoinSet::new();
+    for (spec, device) in host.devices {
+        endpoints.spawn(Endpoint::open(spec)?.run(device, stopping.clone()));
+    }
+    info!("ready; vhost-user devices: {count}, uplinks: {}", config.uplink.len());
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    info!("stopping");
+    drop(stop);
+    endpoints.join_all().await;
+    // Every image gets its flush, even if an earlier one fails.
+    let flushes = host
+        .stores
+        .iter()
+        .map(|(name, store)| store.sync().with_context(|| format!("cannot flush {name}")));
+    flushes.fold(Ok(()), Result::and)
+}
+
+/// Everything that the daemon serves.
+struct Host<'a> {
+    pollers: Pool,
+    switches: HashMap<&'a str, SwitchHandle>,
+    stores: Vec<(&'a str, Arc<Store>)>,
+    devices: Vec<(&'a EndpointSpec, Box<dyn Device>)>,
+    report: Report,
+}
+
+impl<'a> Host<'a> {
+    fn new(pollers: Pool) -> Self {
+        Self {
+            pollers,
+            switches: HashMap::new(),
+            stores: Vec::new(),
+            devices: Vec::new(),
+            report: Report::default(),
+        }
+    }
+
+    fn switch(&mut self, name: &'a str) -> SwitchHandle {
+        self.switches.entry(name).or_insert_with(|| SwitchHandle::start(&self.pollers)).clone()
+    }
+
+    fn add_blk(&mut self, spec: &'a BlkSpec) -> anyhow::Result<()> {
+        let store = Arc::new(match &spec.store {
+            StoreSpec::Image { path, direct } => Store::open(path, *direct, spec.read_only)?,
+            StoreSpec::Null { len } => Store::null(*len, spec.read_only),
+        });
+        let options = BlkOptions {
+            name: spec.endpoint.name.clone(),
+            serial: spec.serial.clone(),
+            queues: spec.queues,
+            seg_max: spec.seg_max,
+            size_max: spec.size_max,
+        };
+        let device = BlkDevice::new(Arc::clone(&store), options, self.pollers.clone());
+        self.report.add(device.status(), Counters::Blk(device.counters()));
+        self.stores.push((&spec.endpoint.name, store));
+        self.devices.push((&spec.endpoint, Box::new(device)));
+        Ok(())
+    }
+
+    fn add_net(&mut self, spec: &'a NetSpec) {
+        let options = NetOptions {
+            name: spec.endpoint.name.clone(),
+            queue_pairs: spec.queue_pairs,
+            mac: spec.mac,
+            coalesce: spec.coalesce,
+        };
+        let device = NetDevice::new(options, self.switch(&spec.switch));
+        self.report.add(device.status(), Counters::Net(device.counters()));
+        self.devices.push((&spec.endpoint, Box::new(device)));
+    }
+}

@@ -1,0 +1,115 @@
+//! The header that precedes each frame on a ring or a TAP (virtio 1.2, section 5.1.6).
+
+use std::num::NonZeroU16;
+
+use gangway_reassembly::{Checksum, Gso, IpVersion, Offload};
+use gangway_session::Features;
+use virtio_bindings::virtio_net::{
+    VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
+    VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6,
+    VIRTIO_NET_HDR_F_DATA_VALID, VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_ECN,
+    VIRTIO_NET_HDR_GSO_NONE, VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6,
+};
+
+use crate::frame::ETHERNET_HEADER_LEN;
+
+pub(crate) const HEADER_LEN: usize = 12;
+/// Bounds the work of cutting one frame up. Linux's smallest segments stay below it.
+const MAX_SEGMENTS: usize = 2048;
+
+/// The checksum, TSO4, TSO6 and ECN features for each direction.
+pub(crate) const SEND_FEATURES: [u32; 4] =
+    [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_HOST_ECN];
+pub(crate) const RECEIVE_FEATURES: [u32; 4] = [
+    VIRTIO_NET_F_GUEST_CSUM,
+    VIRTIO_NET_F_GUEST_TSO4,
+    VIRTIO_NET_F_GUEST_TSO6,
+    VIRTIO_NET_F_GUEST_ECN,
+];
+
+/// The offloads that a port may use in one direction.
+#[derive(Clone, Copy)]
+pub(crate) struct Capabilities {
+    pub(crate) checksum: bool,
+    pub(crate) tso4: bool,
+    pub(crate) tso6: bool,
+    ecn: bool,
+}
+
+impl Capabilities {
+    pub(crate) fn new(negotiated: Features, direction: [u32; 4]) -> Self {
+        let [checksum, tso4, tso6, ecn] = direction.map(|bit| negotiated.has(bit));
+        Self { checksum, tso4: checksum && tso4, tso6: checksum && tso6, ecn }
+    }
+
+    #[inline]
+    pub(crate) fn cover(self, offload: Offload) -> bool {
+        let covers_gso = |gso: Gso| {
+            (self.ecn || !gso.ecn)
+                && match gso.version {
+                    IpVersion::V4 => self.tso4,
+                    IpVersion::V6 => self.tso6,
+                }
+        };
+        (self.checksum || !matches!(offload.checksum, Checksum::Partial { .. }))
+            && offload.gso.is_none_or(covers_gso)
+    }
+}
+
+/// Returns `None` unless the header makes sense for a frame of `len` bytes.
+#[inline]
+pub(crate) fn decode(header: &[u8; HEADER_LEN], len: usize) -> Option<Offload> {
+    let [flags, gso_type] = [header[0], header[1]].map(u32::from);
+    let word = |at: usize| u16::from_le_bytes([header[at], header[at + 1]]);
+
+    let checksum = if flags & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0 {
+        let (start, offset) = (word(6), word(8));
+        // A field among the addresses would let a sender rewrite them after we have checked them.
+        if usize::from(start) < ETHERNET_HEADER_LEN
+            || usize::from(start) + usize::from(offset) + 2 > len
+        {
+            return None;
+        }
+        Checksum::Partial { start, offset }
+    } else if flags & VIRTIO_NET_HDR_F_DATA_VALID != 0 {
+        Checksum::Valid
+    } else {
+        Checksum::Unverified
+    };
+
+    let version = match gso_type & !VIRTIO_NET_HDR_GSO_ECN {
+        VIRTIO_NET_HDR_GSO_NONE => return Some(Offload { checksum, gso: None }),
+        VIRTIO_NET_HDR_GSO_TCPV4 => IpVersion::V4,
+        VIRTIO_NET_HDR_GSO_TCPV6 => IpVersion::V6,
+        _ => return None,
+    };
+    let gso = Gso {
+        version,
+        size: NonZeroU16::new(word(4))
+            .filter(|size| len <= MAX_SEGMENTS * usize::from(size.get()))?,
+        header_len: usize::from(word(2)).min(len) as u16,
+        ecn: gso_type & VIRTIO_NET_HDR_GSO_ECN != 0,
+    };
+    Some(Offload { checksum, gso: Some(gso) })
+}
+
+/// `buffers` is how many receive buffers the frame takes up.
+#[inline]
+pub(crate) fn encode(offload: Offload, buffers: u16) -> [u8; HEADER_LEN] {
+    let (flags, start, offset) = match offload.checksum {
+        Checksum::Unverified => (0, 0, 0),
+        Checksum::Valid => (VIRTIO_NET_HDR_F_DATA_VALID, 0, 0),
+        Checksum::Partial { start, offset } => (VIRTIO_NET_HDR_F_NEEDS_CSUM, start, offset),
+    };
+    let (gso_type, header_len, size) = offload.gso.map_or((VIRTIO_NET_HDR_GSO_NONE, 0, 0), |gso| {
+        let version = match gso.version {
+            IpVersion::V4 => VIRTIO_NET_HDR_GSO_TCPV4,
+            IpVersion::V6 => VIRTIO_NET_HDR_GSO_TCPV6,
+        };
+        (version | if gso.ecn { VIRTIO_NET_HDR_GSO_ECN } else { 0 }, gso.header_len, gso.size.get())
+    });
+    let words = [(gso_type << 8 | flags) as u16, header_len, size, start, offset, buffers];
+    let mut header = [0; HEADER_LEN];
+    header.copy_from_slice(words.map(u16::to_le_bytes).as_flattened());
+    header
+}

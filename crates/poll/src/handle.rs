@@ -1,0 +1,125 @@
+//! How other threads talk to a poller and its tasks. Each call waits for the poller's answer.
+
+use std::any::Any;
+use std::fs::File;
+use std::io::Write;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Sender, SyncSender};
+use std::time::Instant;
+
+use crate::task::downcast;
+use crate::worker::{Command, Worker};
+use crate::{Context, Task, TaskId};
+
+/// A poller thread, which ends when the last clone of this is dropped.
+#[derive(Clone)]
+pub struct Poller(Arc<Mailbox>);
+
+struct Mailbox {
+    commands: Sender<Command>,
+    // Declared after `commands`, so that its parting ring finds the channel closed.
+    doorbell: Doorbell,
+    tasks: AtomicUsize,
+}
+
+struct Doorbell(Arc<File>);
+
+impl Doorbell {
+    fn ring(&self) {
+        (&*self.0).write_all(&1u64.to_ne_bytes()).expect("the poller keeps its eventfd drained");
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        self.ring();
+    }
+}
+
+impl Poller {
+    pub(crate) fn new(commands: Sender<Command>, doorbell: Arc<File>) -> Self {
+        Self(Arc::new(Mailbox {
+            commands,
+            doorbell: Doorbell(doorbell),
+            tasks: AtomicUsize::new(0),
+        }))
+    }
+
+    pub(crate) fn task_count(&self) -> usize {
+        self.0.tasks.load(Relaxed)
+    }
+
+    /// Moves `task` to this poller, which watches `file` for it under the tag 0.
+    pub fn attach<T: Task>(&self, task: T, file: Option<Arc<File>>) -> TaskHandle<T> {
+        self.0.tasks.fetch_add(1, Relaxed);
+        let task = Box::new(task);
+        let key = self.ask(|worker, answer| {
+            let key = worker.schedule.insert(task, Instant::now());
+            if let Some(file) = file {
+                worker.reactor.watch(key, 0, file);
+            }
+            answer.give(key);
+        });
+        TaskHandle { poller: self.clone(), id: TaskId { key, kind: PhantomData } }
+    }
+
+    fn ask<R: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Worker, Answer<R>) + Send + 'static,
+    ) -> R {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        let command = Box::new(|worker: &mut Worker| command(worker, Answer(sender)));
+        self.0.commands.send(command).expect("a poller outlives its handles");
+        self.0.doorbell.ring();
+        receiver.recv().expect("a poller answers every command")
+    }
+}
+
+struct Answer<R>(SyncSender<R>);
+
+impl<R> Answer<R> {
+    fn give(self, value: R) {
+        self.0.send(value).expect("`ask` is waiting");
+    }
+}
+
+/// A task on a poller. It stays there until it is detached, even if this is dropped.
+pub struct TaskHandle<T> {
+    poller: Poller,
+    id: TaskId<T>,
+}
+
+impl<T: Task> TaskHandle<T> {
+    pub fn id(&self) -> TaskId<T> {
+        self.id
+    }
+
+    pub fn poller(&self) -> &Poller {
+        &self.poller
+    }
+
+    /// Runs `action` on the task, between two of its turns.
+    pub fn call<R: Send + 'static>(
+        &self,
+        action: impl FnOnce(&mut T, &mut Context<'_>) -> R + Send + 'static,
+    ) -> R {
+        let key = self.id.key;
+        self.poller.ask(move |Worker { reactor, schedule }, answer| {
+            let now = Instant::now();
+            schedule.wake(key, now);
+            answer.give(schedule.enter(key, now, reactor, |task, cx| action(downcast(task), cx)));
+        })
+    }
+
+    /// Takes the task back, once it has finished all that it started.
+    pub fn detach(self) -> T {
+        let key = self.id.key;
+        let task: Box<dyn Any> = self.poller.ask::<Box<dyn Task>>(move |worker, answer| {
+            worker.schedule.recall(key, Instant::now(), Box::new(|task| answer.give(task)));
+        });
+        self.poller.0.tasks.fetch_sub(1, Relaxed);
+        *task.downcast().expect("a task's id carries its type")
+    }
+}

@@ -1,0 +1,18 @@
+//! Pinned busy-poll threads, each with one io_uring for storage and for sleep.
+//!
+//! A [`Task`] moves to a poller by value, and comes back the same way. The poller gives it turns
+//! for as long as it finds work and a little longer, then parks it until one of its files becomes
+//! readable or its I/O completes. A poller whose tasks are all parked sleeps.
+
+mod handle;
+mod pool;
+mod reactor;
+mod schedule;
+mod task;
+mod transfer;
+mod worker;
+
+pub use handle::{Poller, TaskHandle};
+pub use pool::{Pool, StartError};
+pub use task::{Context, Task, TaskId};
+pub use transfer::{Operation, SECTOR_LEN, Transfer};

@@ -1,0 +1,86 @@
+//! Starts the poller threads and pins them.
+
+use std::fs::File;
+use std::sync::{Arc, mpsc};
+use std::{io, thread};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::Poller;
+use crate::reactor::Reactor;
+use crate::worker::Worker;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot poll on CPU {0}: it does not exist, or this process may not use it")]
+    UnusableCpu(usize),
+    #[error(
+        "io_uring is forbidden here: see the sysctl kernel.io_uring_disabled, and any seccomp filter"
+    )]
+    UringForbidden,
+    #[error("cannot set up io_uring, which needs Linux 6.1 or later: {0}")]
+    Uring(io::Error),
+    #[error("cannot start a poller: {0}")]
+    Thread(#[from] io::Error),
+}
+
+/// The fixed set of pollers that serves every queue.
+#[derive(Clone)]
+pub struct Pool(Arc<[Poller]>);
+
+impl Pool {
+    /// Starts a poller on each of `cpus`, or on the last usable CPU if there are none.
+    pub fn start(cpus: &[usize]) -> Result<Self, StartError> {
+        let affinity = sched_getaffinity(None).map_err(io::Error::from)?;
+        let usable: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_set(cpu)).collect();
+        let cpus = if cpus.is_empty() { &usable[usable.len() - 1..] } else { cpus };
+        let spare: Vec<usize> = usable.iter().copied().filter(|cpu| !cpus.contains(cpu)).collect();
+        let helper_cpus = if spare.is_empty() { &usable } else { &spare };
+        let pollers = cpus.iter().map(|&cpu| spawn(cpu, helper_cpus.clone()));
+        pollers.collect::<Result<_, _>>().map(Self)
+    }
+
+    /// The poller with the fewest tasks.
+    pub fn least_loaded(&self) -> &Poller {
+        self.0.iter().min_by_key(|poller| poller.task_count()).expect("a pool is never empty")
+    }
+}
+
+fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
+    let doorbell =
+        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(io::Error::from)?;
+    let doorbell = Arc::new(File::from(doorbell));
+    let (commands, inbox) = mpsc::channel();
+    let poller = Poller::new(commands, Arc::clone(&doorbell));
+
+    let (report, started) = mpsc::channel();
+    thread::Builder::new().name(format!("poller-{cpu}")).spawn(move || {
+        let reactor = prepare_thread(cpu, &helper_cpus);
+        let (reactor, failure) = match reactor {
+            Ok(reactor) => (Some(reactor), None),
+            Err(error) => (None, Some(error)),
+        };
+        report.send(failure).expect("`spawn` is waiting");
+        if let Some(reactor) = reactor {
+            Worker::run(reactor, &inbox, &doorbell);
+        }
+    })?;
+    started.recv().expect("a poller reports its start").map_or(Ok(poller), Err)
+}
+
+fn prepare_thread(cpu: usize, helper_cpus: &[usize]) -> Result<Reactor, StartError> {
+    // The kernel decides, not the inherited mask: that leaves out CPUs set aside with `isolcpus`.
+    let mut pin = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        pin.set(cpu);
+    }
+    sched_setaffinity(None, &pin).map_err(|_| StartError::UnusableCpu(cpu))?;
+
+    let reactor = Reactor::new().map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => StartError::UringForbidden,
+        _ => StartError::Uring(error),
+    })?;
+    reactor.confine_helpers(helper_cpus).map_err(StartError::Uring)?;
+    Ok(reactor)
+}

@@ -1,0 +1,171 @@
+//! The poller's io_uring. It owns every file and buffer for as long as the kernel may use it.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::mem::{self, ManuallyDrop};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types};
+use slab::Slab;
+
+use crate::Transfer;
+
+const SUBMISSION_ENTRIES: u32 = 256;
+const COMPLETION_ENTRIES: u32 = 4096;
+/// Marks a cancellation. Its outcome shows in the completion of the watch that it ends.
+const CANCELLATION: u64 = u64::MAX;
+
+pub(crate) enum Event {
+    Readable { owner: usize, tag: u64 },
+    Transferred { owner: usize, transfer: Box<Transfer> },
+}
+
+enum Pending {
+    Watch { owner: usize, tag: u64, file: Arc<File>, cancelled: bool },
+    Transfer { owner: usize, transfer: Box<Transfer> },
+}
+
+pub(crate) struct Reactor {
+    ring: IoUring,
+    /// Keyed by the entries' user data. Never dropped whole, since the kernel's use of a buffer can
+    /// outlast the ring.
+    pending: ManuallyDrop<Slab<Pending>>,
+    /// Entries that found the submission queue full.
+    overflow: VecDeque<squeue::Entry>,
+}
+
+impl Reactor {
+    /// Only the calling thread may use the result.
+    pub(crate) fn new() -> io::Result<Self> {
+        // These flags let a spinning thread see that completions are due without a system call.
+        let ring = IoUring::builder()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .setup_submit_all()
+            .setup_cqsize(COMPLETION_ENTRIES)
+            .build(SUBMISSION_ENTRIES)?;
+        Ok(Self { ring, pending: ManuallyDrop::default(), overflow: VecDeque::new() })
+    }
+
+    /// The kernel's helper threads would otherwise inherit the poller's pin, and fight it.
+    pub(crate) fn confine_helpers(&self, cpus: &[usize]) -> io::Result<()> {
+        // SAFETY: all zeroes is the empty set.
+        let mut set: libc::cpu_set_t = unsafe { mem::zeroed() };
+        for &cpu in cpus {
+            // SAFETY: this sets one bit of `set`, with a bounds check.
+            unsafe { libc::CPU_SET(cpu, &mut set) };
+        }
+        self.ring.submitter().register_iowq_aff(&set)
+    }
+
+    pub(crate) fn watch(&mut self, owner: usize, tag: u64, file: Arc<File>) {
+        let entry = opcode::PollAdd::new(types::Fd(file.as_raw_fd()), libc::POLLIN as u32)
+            .multi(true)
+            .build();
+        let key = self.pending.insert(Pending::Watch { owner, tag, file, cancelled: false });
+        self.push(entry.user_data(key as u64));
+    }
+
+    /// Ends one of a task's watches, or all of them.
+    pub(crate) fn unwatch(&mut self, task: usize, only: Option<u64>) {
+        for (key, pending) in self.pending.iter_mut() {
+            if let Pending::Watch { owner, tag, cancelled: cancelled @ false, .. } = pending
+                && *owner == task
+                && only.is_none_or(|only| only == *tag)
+            {
+                *cancelled = true;
+                // Unlike POLL_REMOVE, this cannot lose a race with a wake-up.
+                let entry = opcode::AsyncCancel::new(key as u64).build();
+                self.overflow.push_back(entry.user_data(CANCELLATION));
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn submit(&mut self, owner: usize, mut transfer: Box<Transfer>) {
+        let entry = transfer.next_entry();
+        let key = self.pending.insert(Pending::Transfer { owner, transfer });
+        self.push(entry.user_data(key as u64));
+    }
+
+    /// Keeps entries in order, so that a cancellation never meets a later user of its key.
+    #[inline]
+    fn push(&mut self, entry: squeue::Entry) {
+        // SAFETY: `pending` owns all that the entry points at, unmoved, until its last completion.
+        if !self.overflow.is_empty() || unsafe { self.ring.submission().push(&entry) }.is_err() {
+            self.overflow.push_back(entry);
+        }
+    }
+
+    /// Submits new entries and collects completions, entering the kernel only if there is a need.
+    /// With `sleep`, waits for a completion.
+    #[inline]
+    pub(crate) fn exchange(&mut self, sleep: bool) {
+        let mut queue = self.ring.submission();
+        // SAFETY: as in `push`.
+        while self.overflow.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
+            self.overflow.pop_front();
+        }
+        let count = queue.len() as u32;
+        let due = queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if count == 0 && !due && !sleep {
+            return;
+        }
+        let wanted = u32::from(sleep && self.overflow.is_empty());
+        let flags = EnterFlags::GETEVENTS.bits();
+        // SAFETY: no argument is passed, and the flags ask for none.
+        let entered =
+            unsafe { self.ring.submitter().enter::<libc::sigset_t>(count, wanted, flags, None) };
+        if let Err(error) = entered {
+            // The next round tries again. Any other error would be a mistake of ours.
+            let passing = [libc::EINTR, libc::EAGAIN, libc::EBUSY, libc::ENOMEM].map(Some);
+            assert!(passing.contains(&error.raw_os_error()), "io_uring_enter: {error}");
+        }
+    }
+
+    #[inline]
+    pub(crate) fn next_event(&mut self) -> Option<Event> {
+        loop {
+            let completion = self.ring.completion().next()?;
+            if let Some(event) = self.interpret(&completion) {
+                return Some(event);
+            }
+        }
+    }
+
+    #[inline]
+    fn interpret(&mut self, completion: &cqueue::Entry) -> Option<Event> {
+        if completion.user_data() == CANCELLATION {
+            return None;
+        }
+        let key = completion.user_data() as usize;
+        if cqueue::more(completion.flags()) {
+            return match self.pending[key] {
+                Pending::Watch { owner, tag, cancelled: false, .. } => {
+                    Some(Event::Readable { owner, tag })
+                }
+                _ => None,
+            };
+        }
+        match self.pending.remove(key) {
+            Pending::Transfer { owner, mut transfer } => {
+                transfer.record(completion.result());
+                Some(Event::Transferred { owner, transfer })
+            }
+            Pending::Watch { cancelled: true, .. } => None,
+            // The kernel ends a watch when the completion queue overflows.
+            Pending::Watch { owner, tag, file, .. } => {
+                if completion.result() >= 0 {
+                    self.watch(owner, tag, file);
+                }
+                Some(Event::Readable { owner, tag })
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A poller's tasks, and which of them get turns.
+
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use crate::reactor::Reactor;
+use crate::{Context, Task};
+
+/// How long a task is polled after its last work. It covers a guest's time between two dependent
+/// requests, and a round trip to an NVMe disk.
+const SPIN_BUDGET: Duration = Duration::from_micros(200);
+
+pub(crate) type Recipient = Box<dyn FnOnce(Box<dyn Task>) + Send>;
+
+struct Slot {
+    /// `None` while the task runs.
+    task: Option<Box<dyn Task>>,
+    /// `None` while the task is parked.
+    last_work: Option<Instant>,
+    /// Set once the task is wanted back.
+    recipient: Option<Recipient>,
+}
+
+#[derive(Default)]
+pub(crate) struct Schedule {
+    slots: Slab<Slot>,
+    /// The tasks that are not parked. The others cost a round nothing.
+    active: Vec<usize>,
+}
+
+impl Schedule {
+    pub(crate) fn insert(&mut self, task: Box<dyn Task>, now: Instant) -> usize {
+        let key = self.slots.insert(Slot { task: Some(task), last_work: None, recipient: None });
+        self.wake(key, now);
+        key
+    }
+
+    /// Sends the task to `recipient` once it has wound down.
+    pub(crate) fn recall(&mut self, key: usize, now: Instant, recipient: Recipient) {
+        self.wake(key, now).wind_down();
+        self.slots[key].recipient = Some(recipient);
+    }
+
+    #[inline]
+    pub(crate) fn wake(&mut self, key: usize, now: Instant) -> &mut dyn Task {
+        let slot = &mut self.slots[key];
+        let task = slot.task.as_deref_mut().expect("a running task is not woken");
+        if slot.last_work.replace(now).is_none() {
+            self.active.push(key);
+            task.unpark();
+        }
+        task
+    }
+
+    pub(crate) fn all_parked(&self) -> bool {
+        self.active.is_empty()
+    }
+
+    /// Runs `action` on a task, with the rest of the poller as its context.
+    #[inline]
+    pub(crate) fn enter<R>(
+        &mut self,
+        key: usize,
+        now: Instant,
+        reactor: &mut Reactor,
+        action: impl FnOnce(&mut dyn Task, &mut Context<'_>) -> R,
+    ) -> R {
+        let mut task = self.slots[key].task.take().expect("a task does not enter itself");
+        let result = action(&mut *task, &mut Context { now, key, reactor, schedule: self });
+        self.slots[key].task = Some(task);
+        result
+    }
+
+    /// Gives each active task one turn.
+    pub(crate) fn round(&mut self, now: Instant, reactor: &mut Reactor) {
+        let mut position = 0;
+        while let Some(&key) = self.active.get(position) {
+            let worked = self.enter(key, now, reactor, |task, cx| task.turn(cx));
+            if self.stays_active(key, worked, now, reactor) {
+                position += 1;
+            } else {
+                self.active.swap_remove(position);
+            }
+        }
+    }
+
+    fn stays_active(
+        &mut self,
+        key: usize,
+        worked: bool,
+        now: Instant,
+        reactor: &mut Reactor,
+    ) -> bool {
+        let slot = &mut self.slots[key];
+        if slot.recipient.is_some()
+            && let Some(task) = slot.task.take_if(|task| task.wind_down())
+            && let Some(recipient) = slot.recipient.take()
+        {
+            self.slots.remove(key);
+            reactor.unwatch(key, None);
+            recipient(task);
+            return false;
+        }
+        if worked {
+            slot.last_work = Some(now);
+        } else if slot.last_work.is_some_and(|at| now >= at + SPIN_BUDGET)
+            && let Some(task) = &mut slot.task
+        {
+            if task.park() {
+                slot.last_work = None;
+                return false;
+            }
+            task.unpark();
+            slot.last_work = Some(now);
+        }
+        true
+    }
+}

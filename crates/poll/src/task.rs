@@ -1,0 +1,91 @@
+//! What a poller asks of its tasks, and what it offers them.
+
+use std::any::Any;
+use std::fs::File;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::Transfer;
+use crate::reactor::Reactor;
+use crate::schedule::Schedule;
+
+/// Work that lives on a poller. No method may block.
+pub trait Task: Any + Send {
+    /// Does a bounded amount of work, and returns whether there was any.
+    fn turn(&mut self, cx: &mut Context<'_>) -> bool;
+
+    /// Arranges to be notified of new work, then looks once more. Returns whether the task may be
+    /// parked.
+    fn park(&mut self) -> bool;
+
+    /// Turns are about to begin again, so notifications are of no use.
+    fn unpark(&mut self);
+
+    /// The file that was watched under `tag` has new data.
+    fn readable(&mut self, tag: u64);
+
+    /// A submitted transfer has finished a step.
+    fn transferred(&mut self, transfer: Box<Transfer>) {
+        drop(transfer);
+    }
+
+    /// The task is wanted back and must start nothing new. Returns whether all that it did start
+    /// is finished; it gets turns, and is asked again, until then.
+    fn wind_down(&mut self) -> bool {
+        true
+    }
+}
+
+/// Names a task to the other tasks of its poller.
+pub struct TaskId<T> {
+    pub(crate) key: usize,
+    pub(crate) kind: PhantomData<fn() -> T>,
+}
+
+impl<T> Clone for TaskId<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for TaskId<T> {}
+
+/// The poller, as the running task sees it.
+pub struct Context<'a> {
+    /// The time at which this round of turns began.
+    pub now: Instant,
+    pub(crate) key: usize,
+    pub(crate) reactor: &'a mut Reactor,
+    pub(crate) schedule: &'a mut Schedule,
+}
+
+impl Context<'_> {
+    /// Reports each arrival of data on `file` to [`Task::readable`]. The watch is edge-triggered.
+    pub fn watch(&mut self, file: Arc<File>, tag: u64) {
+        self.reactor.watch(self.key, tag, file);
+    }
+
+    pub fn unwatch(&mut self, tag: u64) {
+        self.reactor.unwatch(self.key, Some(tag));
+    }
+
+    /// Starts the transfer's next step, and hands it to [`Task::transferred`] afterwards.
+    #[inline]
+    pub fn submit(&mut self, transfer: Box<Transfer>) {
+        self.reactor.submit(self.key, transfer);
+    }
+
+    /// Borrows another task of this poller, and unparks it to see to what the caller leaves it.
+    ///
+    /// # Panics
+    ///
+    /// If that task has left the poller, or is the caller.
+    pub fn peer<T: Task>(&mut self, id: TaskId<T>) -> &mut T {
+        downcast(self.schedule.wake(id.key, self.now))
+    }
+}
+
+pub(crate) fn downcast<T: Task>(task: &mut dyn Task) -> &mut T {
+    (task as &mut dyn Any).downcast_mut().expect("a task's id carries its type")
+}

@@ -1,0 +1,206 @@
+//! Finds the headers of an Ethernet frame, and rewrites those of a TCP segment.
+
+use std::ops::Range;
+
+use etherparse::{EtherType, IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice, TcpHeaderSlice};
+
+use crate::IpVersion;
+use crate::checksum::sum;
+
+const MAX_VLAN_TAGS: usize = 2;
+const IPV6_HEADER_LEN: usize = 40;
+
+/// Offsets in an IPv4 header.
+pub(crate) mod ipv4 {
+    pub(crate) const TOTAL_LEN: usize = 2;
+    pub(crate) const ID: usize = 4;
+    pub(crate) const FLAGS: usize = 6;
+    pub(crate) const CHECKSUM: usize = 10;
+    pub(crate) const DONT_FRAGMENT: u8 = 0x40;
+}
+
+/// Offsets in an IPv6 header.
+pub(crate) mod ipv6 {
+    pub(crate) const PAYLOAD_LEN: usize = 4;
+    pub(crate) const NEXT_HEADER: usize = 6;
+}
+
+/// Offsets and flags in a TCP header.
+pub(crate) mod tcp {
+    pub(crate) const SEQUENCE: usize = 4;
+    pub(crate) const ACKNOWLEDGEMENT: usize = 8;
+    pub(crate) const FLAGS: usize = 13;
+    pub(crate) const WINDOW: usize = 14;
+    pub(crate) const CHECKSUM: usize = 16;
+    pub(crate) const URGENT: usize = 18;
+
+    pub(crate) const FIN: u8 = 0x01;
+    pub(crate) const PSH: u8 = 0x08;
+    pub(crate) const ACK: u8 = 0x10;
+    pub(crate) const ECE: u8 = 0x40;
+    pub(crate) const CWR: u8 = 0x80;
+}
+
+/// Where an IP packet's parts lie in its frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Ip {
+    pub(crate) version: IpVersion,
+    pub(crate) start: usize,
+    /// Past any options and skippable extension headers.
+    pub(crate) transport: usize,
+    protocol: IpNumber,
+    fragment: bool,
+}
+
+/// Where a TCP segment's parts lie in its frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Tcp {
+    pub(crate) ip: Ip,
+    pub(crate) payload: usize,
+}
+
+pub(crate) enum Packet {
+    Tcp(Tcp),
+    /// May belong to a TCP flow, but we cannot tell which.
+    Obscure,
+    Other,
+}
+
+impl Ip {
+    #[inline]
+    fn parse(frame: &[u8]) -> Option<Self> {
+        let mut start = 14;
+        for _ in 0..=MAX_VLAN_TAGS {
+            match EtherType(u16::from_be_bytes(*frame.get(start - 2..)?.first_chunk()?)) {
+                EtherType::VLAN_TAGGED_FRAME | EtherType::PROVIDER_BRIDGING => start += 4,
+                EtherType::IPV4 => return Self::parse_v4(frame, start),
+                EtherType::IPV6 => return Self::parse_v6(frame, start),
+                _ => return None,
+            }
+        }
+        None
+    }
+
+    fn parse_v4(frame: &[u8], start: usize) -> Option<Self> {
+        let header = Ipv4HeaderSlice::from_slice(&frame[start..]).ok()?;
+        Some(Self {
+            version: IpVersion::V4,
+            start,
+            transport: start + header.slice().len(),
+            protocol: header.protocol(),
+            fragment: header.is_fragmenting_payload(),
+        })
+    }
+
+    fn parse_v6(frame: &[u8], start: usize) -> Option<Self> {
+        let mut protocol = Ipv6HeaderSlice::from_slice(&frame[start..]).ok()?.next_header();
+        let mut transport = start + IPV6_HEADER_LEN;
+        // These two leave the pseudo-header as it is.
+        while let IpNumber::IPV6_HEADER_HOP_BY_HOP | IpNumber::IPV6_DESTINATION_OPTIONS = protocol
+            && let Some(&[next, len, ..]) = frame.get(transport..)
+        {
+            protocol = IpNumber(next);
+            transport += 8 * (usize::from(len) + 1);
+        }
+        Some(Self { version: IpVersion::V6, start, transport, protocol, fragment: false })
+    }
+
+    /// The source and destination addresses.
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        match self.version {
+            IpVersion::V4 => self.start + 12..self.start + 20,
+            IpVersion::V6 => self.start + 8..self.start + IPV6_HEADER_LEN,
+        }
+    }
+
+    pub(crate) fn has_options(&self) -> bool {
+        self.transport != self.addresses().end
+    }
+
+    /// Where the packet says that it ends. Anything after that is padding.
+    pub(crate) fn end(&self, frame: &[u8]) -> usize {
+        match self.version {
+            IpVersion::V4 => {
+                self.start + usize::from(read_u16(frame, self.start + ipv4::TOTAL_LEN))
+            }
+            IpVersion::V6 => {
+                self.addresses().end + usize::from(read_u16(frame, self.start + ipv6::PAYLOAD_LEN))
+            }
+        }
+    }
+}
+
+impl Packet {
+    /// `frame` need only hold the headers.
+    #[inline]
+    pub(crate) fn parse(frame: &[u8]) -> Self {
+        let Some(ip) = Ip::parse(frame) else { return Self::Other };
+        if ip.protocol != IpNumber::TCP {
+            let hides_protocol = ip.protocol.is_ipv6_ext_header_value()
+                && ip.protocol != IpNumber::ENCAPSULATING_SECURITY_PAYLOAD;
+            return if hides_protocol { Self::Obscure } else { Self::Other };
+        }
+        match frame.get(ip.transport..).map(TcpHeaderSlice::from_slice) {
+            Some(Ok(header)) if !ip.fragment => {
+                Self::Tcp(Tcp { ip, payload: ip.transport + header.slice().len() })
+            }
+            _ => Self::Obscure,
+        }
+    }
+}
+
+impl Tcp {
+    pub(crate) fn flags(&self, frame: &[u8]) -> u8 {
+        frame[self.ip.transport + tcp::FLAGS]
+    }
+
+    pub(crate) fn sequence(&self, frame: &[u8]) -> u32 {
+        let at = self.ip.transport + tcp::SEQUENCE;
+        u32::from(read_u16(frame, at)) << 16 | u32::from(read_u16(frame, at + 2))
+    }
+
+    /// The sum of the pseudo-header, for a segment that ends at `end`.
+    pub(crate) fn pseudo_sum(&self, frame: &[u8], end: usize) -> u16 {
+        let [high, low] = ((end - self.ip.transport) as u16).to_be_bytes();
+        sum(sum(0, &frame[self.ip.addresses()]), &[0, IpNumber::TCP.0, high, low])
+    }
+
+    /// Makes the headers fit the length of `frame`, and leaves the TCP checksum partial.
+    pub(crate) fn fit_headers(&self, frame: &mut [u8]) {
+        let Ip { start, transport, .. } = self.ip;
+        let end = frame.len();
+        match self.ip.version {
+            IpVersion::V4 => {
+                write_u16(frame, start + ipv4::TOTAL_LEN, (end - start) as u16);
+                write_u16(frame, start + ipv4::CHECKSUM, 0);
+                write_u16(frame, start + ipv4::CHECKSUM, !sum(0, &frame[start..transport]));
+            }
+            IpVersion::V6 => {
+                write_u16(frame, start + ipv6::PAYLOAD_LEN, (end - start - IPV6_HEADER_LEN) as u16)
+            }
+        }
+        write_u16(frame, transport + tcp::CHECKSUM, self.pseudo_sum(frame, end));
+    }
+}
+
+/// A number that is the same for all frames of a flow. `frame` need only hold the headers.
+pub fn flow_hash(frame: &[u8]) -> u32 {
+    let Some(ip) = Ip::parse(frame) else { return 0 };
+    let has_ports = matches!(ip.protocol, IpNumber::TCP | IpNumber::UDP) && !ip.fragment;
+    let ports = frame.get(ip.transport..ip.transport + 4).filter(|_| has_ports).unwrap_or_default();
+    let words = frame[ip.addresses()].as_chunks().0.iter().chain(ports.as_chunks().0);
+    // Fibonacci hashing: each multiplication spreads a word over the high bits.
+    let mix = |hash: u64, word: &[u8; 4]| {
+        (hash.rotate_left(32) ^ u64::from(u32::from_be_bytes(*word)))
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    };
+    (words.fold(0, mix) >> 32) as u32
+}
+
+pub(crate) fn read_u16(frame: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes([frame[at], frame[at + 1]])
+}
+
+pub(crate) fn write_u16(frame: &mut [u8], at: usize, value: u16) {
+    frame[at..at + 2].copy_from_slice(&value.to_be_bytes());
+}

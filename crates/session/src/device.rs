@@ -1,0 +1,50 @@
+use std::sync::Arc;
+
+use crate::{DeviceStatus, Virtqueue};
+
+/// A set of virtio feature bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features(pub(crate) u64);
+
+impl Features {
+    pub fn of(bits: &[u32]) -> Self {
+        bits.iter().fold(Self(0), |features, &bit| features.with_if(true, bit))
+    }
+
+    #[must_use]
+    pub fn with_if(self, condition: bool, bit: u32) -> Self {
+        Self(self.0 | u64::from(condition) << bit)
+    }
+
+    pub fn has(self, bit: u32) -> bool {
+        self.0 & 1 << bit != 0
+    }
+}
+
+/// A virtio device, as its session sees it. It serves one VMM after another.
+pub trait Device: Send {
+    fn status(&self) -> &Arc<DeviceStatus>;
+
+    /// The features of this type of device. The session adds those of the rings and the transport.
+    fn features(&self) -> Features;
+
+    /// The most virtqueues that a VMM may use.
+    fn queue_count(&self) -> usize;
+
+    /// The configuration space, unless the VMM is to keep it.
+    fn config(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Starts to serve a queue.
+    fn attach(&mut self, queue: Virtqueue, negotiated: Features);
+
+    /// Hands an attached queue back, with every request that was taken from it completed.
+    fn detach(&mut self, index: usize) -> Virtqueue;
+
+    /// A detached queue is not about to come back, so nothing should wait for it.
+    fn abandon(&mut self, _index: usize) {}
+
+    /// The VMM has left, and every queue has been abandoned.
+    fn disconnected(&mut self) {}
+}

@@ -1,0 +1,212 @@
+//! Maps each vhost-user message to a change of the session.
+
+use std::fs::File;
+
+use gangway_vring::{GuestMemory, MAX_REGIONS, RegionLayout, RingLayout};
+use vhost::VhostUserMemoryRegionBase;
+use vhost::vhost_user::message::{
+    VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
+    VhostUserLog, VhostUserMemoryRegion, VhostUserShMemConfig, VhostUserSharedMsg,
+    VhostUserSingleMemoryRegion, VhostUserVringAddrFlags, VhostUserVringState,
+};
+use vhost::vhost_user::{
+    Backend, GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
+};
+
+use crate::Features;
+use crate::error::Refusal;
+use crate::state::Session;
+use crate::virtqueue::Notifier;
+
+pub(crate) struct Handler<'a> {
+    pub(crate) session: Session<'a>,
+    /// Unused, but QEMU takes the closing of this channel for an error.
+    pub(crate) backend_channel: Option<Backend>,
+}
+
+fn layout(region: &VhostUserMemoryRegion) -> RegionLayout {
+    RegionLayout {
+        guest_address: region.guest_phys_addr,
+        vmm_address: region.user_addr,
+        file_offset: region.mmap_offset,
+        size: region.memory_size,
+    }
+}
+
+fn unsupported<T>(what: &'static str) -> Result<T> {
+    Err(Refusal::Unsupported(what).into())
+}
+
+impl VhostUserBackendReqHandlerMut for Handler<'_> {
+    fn set_owner(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn reset_owner(&mut self) -> Result<()> {
+        self.session.reset();
+        Ok(())
+    }
+
+    fn get_features(&mut self) -> Result<u64> {
+        Ok(self.session.offered_features())
+    }
+
+    fn set_features(&mut self, features: u64) -> Result<()> {
+        Ok(self.session.negotiate(Features(features))?)
+    }
+
+    fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
+        Ok(self.session.offered_protocol())
+    }
+
+    fn set_protocol_features(&mut self, features: u64) -> Result<()> {
+        Ok(self.session.negotiate_protocol(features)?)
+    }
+
+    fn set_backend_req_fd(&mut self, channel: Backend) {
+        self.backend_channel = Some(channel);
+    }
+
+    fn get_queue_num(&mut self) -> Result<u64> {
+        Ok(self.session.device.queue_count() as u64)
+    }
+
+    /// Fields that are newer than our layout read as zero.
+    fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
+        let config = self.session.device.config().unwrap_or_default();
+        let padded = config.into_iter().chain(std::iter::repeat(0));
+        Ok(padded.skip(offset as usize).take(size as usize).collect())
+    }
+
+    fn get_max_mem_slots(&mut self) -> Result<u64> {
+        Ok(MAX_REGIONS as u64)
+    }
+
+    fn set_mem_table(
+        &mut self,
+        regions: &[VhostUserMemoryRegion],
+        files: Vec<File>,
+        _postcopy: Option<bool>,
+    ) -> Result<Option<Vec<VhostUserMemoryRegionBase>>> {
+        self.session.change_memory(|memory| {
+            *memory = GuestMemory::default();
+            regions
+                .iter()
+                .zip(files)
+                .try_for_each(|(region, file)| memory.add(layout(region), file))
+        })?;
+        Ok(None)
+    }
+
+    fn add_mem_region(
+        &mut self,
+        region: &VhostUserSingleMemoryRegion,
+        file: File,
+        _postcopy: Option<bool>,
+    ) -> Result<Option<VhostUserMemoryRegionBase>> {
+        self.session.change_memory(|memory| memory.add(layout(region), file))?;
+        Ok(None)
+    }
+
+    fn remove_mem_region(&mut self, region: &VhostUserSingleMemoryRegion) -> Result<()> {
+        Ok(self.session.change_memory(|memory| memory.remove(layout(region)))?)
+    }
+
+    fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
+        RingLayout::check_size(size).map_err(Refusal::from)?;
+        Ok(self.session.change_queue(index as usize, |queue| queue.layout.size = size)?)
+    }
+
+    fn set_vring_addr(
+        &mut self,
+        index: u32,
+        _: VhostUserVringAddrFlags,
+        descriptors: u64,
+        used: u64,
+        available: u64,
+        _log: u64,
+    ) -> Result<()> {
+        Ok(self.session.change_queue(index as usize, |queue| {
+            queue.layout = RingLayout { descriptors, available, used, ..queue.layout };
+        })?)
+    }
+
+    fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
+        let base = u16::try_from(base).map_err(|_| Refusal::BadBase(base))?;
+        Ok(self.session.change_queue(index as usize, |queue| queue.base = base)?)
+    }
+
+    fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
+        let base = self.session.change_queue(index as usize, |queue| {
+            queue.kick = None;
+            queue.base
+        })?;
+        Ok(VhostUserVringState::new(index, base.into()))
+    }
+
+    fn set_vring_kick(&mut self, index: u8, file: Option<File>) -> Result<()> {
+        // With no way to wake us, the queue would keep a poller spinning for good.
+        let kick = Notifier::new(file.ok_or(Refusal::NoKick)?)?;
+        Ok(self.session.change_queue(index.into(), |queue| queue.kick = Some(kick))?)
+    }
+
+    fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
+        Ok(self.session.change_call(index.into(), file)?)
+    }
+
+    fn set_vring_err(&mut self, index: u8, file: Option<File>) -> Result<()> {
+        let error = file.map(Notifier::outgoing).transpose()?;
+        Ok(self.session.change_queue(index.into(), |queue| queue.error = error)?)
+    }
+
+    fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {
+        Ok(self.session.change_queue(index as usize, |queue| queue.enabled = enable)?)
+    }
+
+    // The rest belong to protocol features that we do not offer.
+
+    fn reset_device(&mut self) -> Result<()> {
+        unsupported("RESET_DEVICE")
+    }
+
+    fn set_config(&mut self, _: u32, _: &[u8], _: VhostUserConfigFlags) -> Result<()> {
+        unsupported("writing the configuration space")
+    }
+
+    fn set_gpu_socket(&mut self, _: GpuBackend) -> Result<()> {
+        unsupported("GPU_SET_SOCKET")
+    }
+
+    fn get_shared_object(&mut self, _: VhostUserSharedMsg) -> Result<File> {
+        unsupported("GET_SHARED_OBJECT")
+    }
+
+    fn get_inflight_fd(&mut self, _: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
+        unsupported("GET_INFLIGHT_FD")
+    }
+
+    fn set_inflight_fd(&mut self, _: &VhostUserInflight, _: File) -> Result<()> {
+        unsupported("SET_INFLIGHT_FD")
+    }
+
+    fn set_device_state_fd(
+        &mut self,
+        _: VhostTransferStateDirection,
+        _: VhostTransferStatePhase,
+        _: File,
+    ) -> Result<Option<File>> {
+        unsupported("SET_DEVICE_STATE_FD")
+    }
+
+    fn check_device_state(&mut self) -> Result<()> {
+        unsupported("CHECK_DEVICE_STATE")
+    }
+
+    fn get_shmem_config(&mut self) -> Result<VhostUserShMemConfig> {
+        unsupported("GET_SHMEM_CONFIG")
+    }
+
+    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
+        unsupported("SET_LOG_BASE")
+    }
+}

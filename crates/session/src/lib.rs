@@ -1,0 +1,16 @@
+//! The back end's side of a vhost-user connection, for any type of [`Device`].
+
+mod connection;
+mod counters;
+mod device;
+mod error;
+mod handler;
+mod state;
+mod status;
+mod virtqueue;
+
+pub use connection::serve;
+pub use counters::Counter;
+pub use device::{Device, Features};
+pub use status::DeviceStatus;
+pub use virtqueue::Virtqueue;

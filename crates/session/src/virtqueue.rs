@@ -1,0 +1,124 @@
+//! A running ring, with its notifiers.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{IoSliceMut, Write};
+use std::sync::Arc;
+
+use gangway_vring::SplitQueue;
+use rustix::io::{ReadWriteFlags, preadv2};
+
+use crate::DeviceStatus;
+use crate::error::Refusal;
+
+const ANON_INODE_FS_MAGIC: rustix::fs::FsWord = 0x0904_1934;
+
+/// An eventfd from the VMM.
+#[derive(Clone)]
+pub(crate) struct Notifier(Arc<File>);
+
+impl Notifier {
+    /// A poller will use the file, so it must not be one that can keep a caller waiting.
+    pub(crate) fn new(file: File) -> Result<Self, Refusal> {
+        if rustix::fs::fstatfs(&file)?.f_type != ANON_INODE_FS_MAGIC {
+            return Err(Refusal::NotEventfd);
+        }
+        Ok(Self(Arc::new(file)))
+    }
+
+    /// Like `new`, for a file that we write. A write has no flag that would keep it from waiting.
+    pub(crate) fn outgoing(file: File) -> Result<Self, Refusal> {
+        let notifier = Self::new(file)?;
+        rustix::io::ioctl_fionbio(&*notifier.0, true)?;
+        Ok(notifier)
+    }
+
+    pub(crate) fn signal(&self) {
+        // An eventfd that takes no more is already signalled.
+        let _ = (&*self.0).write(&1u64.to_ne_bytes());
+    }
+
+    /// Clears the count of signals, and returns it.
+    fn collect(&self) -> u64 {
+        const CURRENT_OFFSET: u64 = u64::MAX;
+        let mut count = [0; 8];
+        let buffers = &mut [IoSliceMut::new(&mut count)];
+        let read = preadv2(&*self.0, buffers, CURRENT_OFFSET, ReadWriteFlags::NOWAIT);
+        read.map_or(0, |_| u64::from_ne_bytes(count))
+    }
+}
+
+/// A queue that a device serves. After a fault it stays empty until the VMM sets it up again.
+pub struct Virtqueue {
+    pub ring: SplitQueue,
+    pub(crate) index: usize,
+    pub(crate) kick: Notifier,
+    pub(crate) call: Option<Notifier>,
+    pub(crate) error: Option<Notifier>,
+    pub(crate) status: Arc<DeviceStatus>,
+    pub(crate) broken: bool,
+}
+
+impl Virtqueue {
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    #[inline]
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
+
+    /// The file to watch. Call [`count_kicks`](Self::count_kicks) when it becomes readable.
+    pub fn kick_file(&self) -> Arc<File> {
+        Arc::clone(&self.kick.0)
+    }
+
+    pub fn count_kicks(&self) {
+        self.status.kicks.add(self.kick.collect());
+    }
+
+    /// Adds up to `limit` chains to the ring's window, and returns how many.
+    #[inline]
+    pub fn fill(&mut self, limit: usize) -> usize {
+        if self.broken {
+            return 0;
+        }
+        self.ring.fill(limit).unwrap_or_else(|error| {
+            self.fail(error);
+            0
+        })
+    }
+
+    /// Shows the driver the new completions, with an interrupt if it wants one.
+    #[inline]
+    pub fn publish(&mut self) {
+        if self.ring.publish()
+            && let Some(call) = &self.call
+        {
+            self.status.interrupts.add(1);
+            call.signal();
+        }
+    }
+
+    /// Asks for a kick, and returns whether it is safe to wait for that.
+    #[must_use]
+    pub fn park(&mut self) -> bool {
+        self.broken || self.ring.request_kick()
+    }
+
+    pub fn unpark(&mut self) {
+        self.ring.suppress_kicks();
+    }
+
+    /// Stops this queue, and tells the operator and the VMM.
+    #[cold]
+    pub fn fail(&mut self, cause: impl Display) {
+        self.broken = true;
+        self.status.warn(format_args!("queue {} stopped: {cause}", self.index));
+        self.status.ring_errors.add(1);
+        if let Some(error) = &self.error {
+            error.signal();
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! A cursor over scattered guest buffers.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use libc::iovec;
+
+use crate::GuestMemory;
+
+pub(crate) const NO_BYTES: iovec = iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+const CACHE_LINE: usize = 64;
+
+/// A run of bytes in guest memory. Reading, writing and skipping use it up from the front, and
+/// stop short at its end.
+#[derive(Clone, Copy)]
+pub struct GuestBytes<'a> {
+    current: iovec,
+    rest: &'a [iovec],
+    len: usize,
+    pub(crate) memory: &'a Arc<GuestMemory>,
+}
+
+impl<'a> GuestBytes<'a> {
+    /// # Safety
+    ///
+    /// Every segment that is not empty must lie in `memory`.
+    #[inline]
+    pub(crate) unsafe fn new(
+        memory: &'a Arc<GuestMemory>,
+        segments: &'a [iovec],
+        len: usize,
+    ) -> Self {
+        let (&current, rest) = segments.split_first().unwrap_or((&NO_BYTES, &[]));
+        Self { current, rest, len, memory }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Takes the next contiguous piece, of 1 to `limit` bytes.
+    #[inline]
+    pub(crate) fn next_piece(&mut self, limit: usize) -> Option<iovec> {
+        let limit = limit.min(self.len);
+        if limit == 0 {
+            return None;
+        }
+        while self.current.iov_len == 0 {
+            self.current = *self.rest.split_off_first()?;
+        }
+        let piece = iovec { iov_len: limit.min(self.current.iov_len), ..self.current };
+        advance(&mut self.current, piece.iov_len);
+        self.len -= piece.iov_len;
+        Some(piece)
+    }
+
+    /// Takes up to `count` bytes, and passes `visit` each piece with the count of bytes before it.
+    #[inline]
+    fn consume(&mut self, count: usize, mut visit: impl FnMut(usize, *mut u8, usize)) -> usize {
+        let mut done = 0;
+        while let Some(piece) = self.next_piece(count - done) {
+            visit(done, piece.iov_base.cast(), piece.iov_len);
+            done += piece.iov_len;
+        }
+        done
+    }
+
+    #[inline]
+    pub fn skip(&mut self, count: usize) {
+        self.consume(count, |_, _, _| ());
+    }
+
+    /// Takes the first `count` bytes as a run of their own.
+    #[inline]
+    pub fn split_front(&mut self, count: usize) -> Self {
+        let front = Self { len: count.min(self.len), ..*self };
+        self.skip(count);
+        front
+    }
+
+    /// Copies to private memory, and returns how many bytes there were.
+    #[inline]
+    pub fn read(&mut self, private: &mut [u8]) -> usize {
+        let count = self.consume(private.len(), |at, guest, len| {
+            // SAFETY: the piece is mapped, and `consume` keeps `at + len` within `private`.
+            unsafe { ptr::copy_nonoverlapping(guest, private.as_mut_ptr().add(at), len) }
+        });
+        // The compiler must not serve later reads of `private` from the guest's copy.
+        compiler_fence(Ordering::SeqCst);
+        count
+    }
+
+    /// Copies from private memory, and returns how many bytes there was room for.
+    #[inline]
+    pub fn write(&mut self, private: &[u8]) -> usize {
+        self.consume(private.len(), |at, guest, len| {
+            // SAFETY: the piece is mapped, and `consume` keeps `at + len` within `private`.
+            unsafe { ptr::copy_nonoverlapping(private.as_ptr().add(at), guest, len) }
+        })
+    }
+
+    /// Copies straight from other guest memory.
+    #[inline]
+    pub fn copy_from(&mut self, mut source: GuestBytes<'_>) {
+        self.consume(source.len, |_, to, room| {
+            source.consume(room, |at, from, len| {
+                // SAFETY: both pieces are mapped, `at + len` is within `room`, and `copy` allows
+                // them to overlap.
+                unsafe { ptr::copy(from, to.add(at), len) }
+            });
+        });
+    }
+
+    /// Writes `prefix` and then these bytes to `fd`, in one system call.
+    pub fn send_after(mut self, prefix: &[u8], fd: BorrowedFd<'_>) -> io::Result<usize> {
+        /// Several times what Linux puts in one packet.
+        const MAX_PIECES: usize = 64;
+
+        let mut pieces = [NO_BYTES; MAX_PIECES];
+        pieces[0] = iovec { iov_base: prefix.as_ptr().cast_mut().cast(), iov_len: prefix.len() };
+        let mut count = 1;
+        while let Some(piece) = self.next_piece(usize::MAX) {
+            *pieces.get_mut(count).ok_or(io::ErrorKind::ArgumentListTooLong)? = piece;
+            count += 1;
+        }
+        // SAFETY: the first `count` entries point into `prefix` or mapped memory, which the kernel
+        // only reads.
+        let sent = unsafe { libc::writev(fd.as_raw_fd(), pieces.as_ptr(), count as libc::c_int) };
+        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+    }
+
+    /// Starts to fetch up to `count` bytes of the first buffer into the cache.
+    #[inline]
+    pub fn prefetch(&self, count: usize) {
+        let start = self.current.iov_base.cast::<u8>();
+        let lead = start.addr() % CACHE_LINE;
+        for offset in (0..lead + count.min(self.current.iov_len)).step_by(CACHE_LINE) {
+            prefetch(start.wrapping_add(offset).wrapping_sub(lead));
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn advance(segment: &mut iovec, count: usize) {
+    segment.iov_base = segment.iov_base.wrapping_byte_add(count);
+    segment.iov_len -= count;
+}
+
+#[inline]
+fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

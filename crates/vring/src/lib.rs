@@ -1,0 +1,24 @@
+//! Guest memory and the device side of virtio rings.
+//!
+//! The guest can change any of its memory at any moment. So no Rust reference ever points at its
+//! plain bytes: each value is copied out once, checked, and then used.
+
+#![allow(unsafe_code)]
+
+mod bytes;
+mod error;
+mod lease;
+mod mapping;
+mod memory;
+mod queue;
+mod split;
+mod truncation;
+mod walk;
+
+pub use bytes::GuestBytes;
+pub use error::{MemoryError, RingError};
+pub use lease::Lease;
+pub use memory::{GuestMemory, MAX_REGIONS, RegionLayout};
+pub use queue::{Chain, RingFeatures, SplitQueue};
+pub use split::RingLayout;
+pub use walk::MAX_CHAIN_LEN;

@@ -1,0 +1,176 @@
+//! Turns one descriptor chain into checked host pointers.
+
+use libc::iovec;
+use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
+
+use crate::bytes::NO_BYTES;
+use crate::memory::Span;
+use crate::split::{DESCRIPTOR_LEN, Descriptor, SplitRing};
+use crate::{GuestMemory, RingError};
+
+/// The most buffers in one chain: QEMU's 1,024, plus a block request's header and status.
+pub const MAX_CHAIN_LEN: u32 = 1026;
+
+/// A chain that passed every check. Its buffers are in `Walker::segments`, readable ones first.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Walked {
+    pub(crate) head: u16,
+    /// How many entries of the ring's own table the chain takes up.
+    pub(crate) ring_entries: u16,
+    pub(crate) start: u32,
+    pub(crate) writable_start: u32,
+    pub(crate) end: u32,
+    pub(crate) readable_len: u32,
+    pub(crate) writable_len: u32,
+}
+
+/// Serves one ring for life, so that its pointers all lead into that ring's memory.
+pub(crate) struct Walker {
+    pub(crate) segments: Vec<iovec>,
+    /// The region of the last buffer, which nearly always holds the next one too.
+    recent: Span,
+    allow_indirect: bool,
+}
+
+impl Walker {
+    pub(crate) fn new(allow_indirect: bool) -> Self {
+        Self { segments: Vec::new(), recent: Span::EMPTY, allow_indirect }
+    }
+
+    /// Appends the buffers of the chain at `head` to `segments`, or nothing if it is malformed.
+    #[inline]
+    pub(crate) fn walk(&mut self, ring: &SplitRing, head: u16) -> Result<Walked, RingError> {
+        let start = self.segments.len() as u32;
+        let mut chain =
+            Walked { head, start, writable_start: start, end: start, ..Walked::default() };
+        self.follow_ring(ring, &mut chain)
+            .inspect_err(|_| self.segments.truncate(start as usize))?;
+        Ok(chain)
+    }
+
+    #[inline]
+    fn follow_ring(&mut self, ring: &SplitRing, chain: &mut Walked) -> Result<(), RingError> {
+        let table_len = u32::from(ring.size());
+        let limit = table_len.min(MAX_CHAIN_LEN);
+        let mut index = chain.head;
+        for _ in 0..limit {
+            let descriptor =
+                ring.descriptor(index).ok_or(RingError::IndexOutOfRange { index, table_len })?;
+            chain.ring_entries += 1;
+            if descriptor.has(VRING_DESC_F_INDIRECT) {
+                return self.follow_table(ring.memory(), descriptor, chain);
+            }
+            self.append(ring.memory(), descriptor, chain)?;
+            if !descriptor.has(VRING_DESC_F_NEXT) {
+                return Ok(());
+            }
+            index = descriptor.next;
+        }
+        Err(RingError::ChainTooLong(limit))
+    }
+
+    fn follow_table(
+        &mut self,
+        memory: &GuestMemory,
+        table: Descriptor,
+        chain: &mut Walked,
+    ) -> Result<(), RingError> {
+        if !self.allow_indirect || table.has(VRING_DESC_F_NEXT) {
+            return Err(RingError::MisplacedIndirect);
+        }
+        let table_len = table.len / DESCRIPTOR_LEN;
+        if table_len == 0
+            || table_len > u16::MAX.into()
+            || !table.len.is_multiple_of(DESCRIPTOR_LEN)
+        {
+            return Err(RingError::BadIndirectLen(table.len));
+        }
+        let outside = RingError::BufferOutsideMemory { address: table.address, len: table.len };
+        let limit = table_len.min(MAX_CHAIN_LEN + 1 - u32::from(chain.ring_entries));
+        let mut index = 0;
+        for _ in 0..limit {
+            if u32::from(index) >= table_len {
+                return Err(RingError::IndexOutOfRange { index, table_len });
+            }
+            // Entry by entry, since a table may run from one region into the next.
+            let offset = u64::from(index) * u64::from(DESCRIPTOR_LEN);
+            let address = table.address.checked_add(offset).ok_or(outside)?;
+            let entry = self.resolve(memory, address, DESCRIPTOR_LEN).ok_or(outside)?;
+            // SAFETY: `resolve` found all 16 bytes in `memory`.
+            let descriptor = unsafe { Descriptor::read(entry) };
+            if descriptor.has(VRING_DESC_F_INDIRECT) {
+                return Err(RingError::MisplacedIndirect);
+            }
+            self.append(memory, descriptor, chain)?;
+            if !descriptor.has(VRING_DESC_F_NEXT) {
+                return Ok(());
+            }
+            index = descriptor.next;
+        }
+        Err(RingError::ChainTooLong(limit))
+    }
+
+    #[inline(always)]
+    fn append(
+        &mut self,
+        memory: &GuestMemory,
+        buffer: Descriptor,
+        chain: &mut Walked,
+    ) -> Result<(), RingError> {
+        if buffer.len > u32::MAX - chain.readable_len - chain.writable_len {
+            return Err(RingError::ChainTooLarge);
+        }
+        match self.resolve(memory, buffer.address, buffer.len) {
+            Some(host) => {
+                self.segments.push(iovec { iov_base: host.cast(), iov_len: buffer.len as usize })
+            }
+            None => self.append_across_regions(memory, buffer, chain.start)?,
+        }
+        let end = self.segments.len() as u32;
+        if buffer.has(VRING_DESC_F_WRITE) {
+            chain.writable_len += buffer.len;
+        } else if chain.writable_start == chain.end {
+            chain.readable_len += buffer.len;
+            chain.writable_start = end;
+        } else {
+            return Err(RingError::ReadableAfterWritable);
+        }
+        chain.end = end;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn resolve(&mut self, memory: &GuestMemory, address: u64, len: u32) -> Option<*mut u8> {
+        self.recent.resolve(address, len.into()).or_else(|| {
+            self.recent = memory.span_at(address)?;
+            self.recent.resolve(address, len.into())
+        })
+    }
+
+    /// Regions that are neighbours for the guest need not be neighbours here.
+    #[cold]
+    fn append_across_regions(
+        &mut self,
+        memory: &GuestMemory,
+        buffer: Descriptor,
+        chain_start: u32,
+    ) -> Result<(), RingError> {
+        if buffer.len == 0 {
+            self.segments.push(NO_BYTES);
+        }
+        let outside = RingError::BufferOutsideMemory { address: buffer.address, len: buffer.len };
+        let (mut address, mut left) = (buffer.address, u64::from(buffer.len));
+        while left > 0 {
+            if self.segments.len() as u32 - chain_start >= 2 * MAX_CHAIN_LEN {
+                return Err(RingError::ChainTooLong(MAX_CHAIN_LEN));
+            }
+            let span = memory.span_at(address).ok_or(outside)?;
+            let len = left.min(span.end() - address);
+            let host = span.resolve(address, len).ok_or(outside)?;
+            self.segments.push(iovec { iov_base: host.cast(), iov_len: len as usize });
+            address += len;
+            left -= len;
+        }
+        Ok(())
+    }
+}

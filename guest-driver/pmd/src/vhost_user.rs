@@ -1,0 +1,142 @@
+//! Reaches a device over a vhost-user socket, in the place of a VMM.
+
+use std::path::Path;
+use std::time::Duration;
+
+use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
+use vhost::vhost_user::{
+    Frontend, VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures,
+};
+use vhost::{VhostBackend, VringConfigData};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use vmm_sys_util::poll::PollContext;
+
+use crate::{Completion, Error, Result, Ring, SharedMemory};
+
+const MAX_QUEUES: u64 = 256;
+
+pub struct Connection {
+    /// For messages that have no method here.
+    pub frontend: Frontend,
+    memory: SharedMemory,
+    event_index: bool,
+}
+
+impl Connection {
+    /// Connects, negotiates exactly the given feature bits, and shares `memory`.
+    pub fn open(socket: &Path, features: &[u32], memory: &SharedMemory) -> Result<Self> {
+        let mut frontend = Frontend::connect(socket, MAX_QUEUES)?;
+        frontend.set_owner()?;
+        let always = 1 << VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+        let wanted = features.iter().fold(always, |wanted, bit| wanted | 1 << bit);
+        if let missing @ 1.. = wanted & !frontend.get_features()? {
+            return Err(Error::MissingFeatures(missing));
+        }
+        let known = VhostUserProtocolFeatures::MQ
+            | VhostUserProtocolFeatures::REPLY_ACK
+            | VhostUserProtocolFeatures::CONFIG
+            | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS;
+        let protocol = frontend.get_protocol_features()? & known;
+        frontend.set_protocol_features(protocol)?;
+        // From here on, each call returns only once the device has acted on it.
+        frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
+        frontend.set_features(wanted)?;
+        frontend.set_mem_table(&[memory.describe()?])?;
+        Ok(Self {
+            frontend,
+            memory: memory.clone(),
+            event_index: features.contains(&VIRTIO_RING_F_EVENT_IDX),
+        })
+    }
+
+    /// The first `len` bytes of the device's configuration space.
+    pub fn config(&mut self, len: u32) -> Result<Vec<u8>> {
+        let blank = vec![0; len as usize];
+        Ok(self.frontend.get_config(0, len, VhostUserConfigFlags::empty(), &blank)?.1)
+    }
+
+    /// Makes a queue whose indices stand at `base`, and starts it.
+    pub fn add_queue(&mut self, index: usize, size: u16, base: u16) -> Result<Queue> {
+        let eventfd = || EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC);
+        let ring = Ring::new(&self.memory, size, self.event_index, base)?;
+        let queue = Queue { ring, index, kick: eventfd()?, call: eventfd()?, error: eventfd()? };
+        self.start(&queue, base)?;
+        Ok(queue)
+    }
+
+    /// Starts a queue at position `base` of its available ring.
+    pub fn start(&mut self, queue: &Queue, base: u16) -> Result<()> {
+        let (index, parts) = (queue.index, queue.ring.parts());
+        let addresses = VringConfigData {
+            queue_max_size: parts.size,
+            queue_size: parts.size,
+            desc_table_addr: self.memory.local_address(parts.descriptors),
+            avail_ring_addr: self.memory.local_address(parts.available),
+            used_ring_addr: self.memory.local_address(parts.used),
+            ..VringConfigData::default()
+        };
+        self.frontend.set_vring_num(index, parts.size)?;
+        self.frontend.set_vring_addr(index, &addresses)?;
+        self.frontend.set_vring_base(index, base)?;
+        self.frontend.set_vring_call(index, &queue.call)?;
+        self.frontend.set_vring_err(index, &queue.error)?;
+        self.frontend.set_vring_kick(index, &queue.kick)?;
+        Ok(self.frontend.set_vring_enable(index, true)?)
+    }
+
+    /// Stops a queue, and returns the base at which to start it again.
+    pub fn stop(&mut self, queue: &Queue) -> Result<u16> {
+        Ok(self.frontend.get_vring_base(queue.index)? as u16)
+    }
+}
+
+/// A ring with its notifiers.
+pub struct Queue {
+    pub ring: Ring,
+    index: usize,
+    kick: EventFd,
+    call: EventFd,
+    error: EventFd,
+}
+
+impl Queue {
+    /// Shows the device the new chains, with a kick if it wants one.
+    pub fn notify(&mut self) -> Result<()> {
+        if self.ring.publish()? { self.kick() } else { Ok(()) }
+    }
+
+    pub fn kick(&self) -> Result<()> {
+        Ok(self.kick.write(1)?)
+    }
+
+    /// Sleeps until the next completion. `None` if `timeout` passes with no interrupt, even if the
+    /// completion came without one.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        loop {
+            if let Some(completion) = self.ring.pop()? {
+                return Ok(Some(completion));
+            }
+            if self.ring.request_interrupt()? && !await_signal(&self.call, timeout)? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Waits for the device to report that it has given up on this queue.
+    pub fn wait_for_error(&self, timeout: Duration) -> Result<bool> {
+        await_signal(&self.error, timeout)
+    }
+}
+
+fn await_signal(eventfd: &EventFd, timeout: Duration) -> Result<bool> {
+    let poll = || {
+        let context = PollContext::<()>::new()?;
+        context.add(eventfd, ())?;
+        Ok::<_, vmm_sys_util::errno::Error>(
+            context.wait_timeout(timeout)?.iter_readable().count() > 0,
+        )
+    };
+    Ok(poll().map_err(std::io::Error::from)? && eventfd.read()? > 0)
+}

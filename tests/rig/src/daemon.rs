@@ -1,0 +1,102 @@
+//! A running `gangway serve`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::{Process, command, run, wait_until};
+
+pub struct Daemon {
+    pub process: Process,
+    binary: PathBuf,
+    directory: PathBuf,
+}
+
+impl Daemon {
+    /// Starts the daemon in `directory`, which relative paths in `arguments` refer to.
+    pub fn start(binary: &Path, directory: &Path, arguments: &str) -> Self {
+        Self::start_with(Command::new(binary), binary, directory, arguments)
+    }
+
+    /// Like `start`, with every thread confined to one CPU.
+    pub fn start_on(cpu: usize, binary: &Path, directory: &Path, arguments: &str) -> Self {
+        let mut taskset = command("taskset", &format!("--cpu-list {cpu}"));
+        taskset.arg(binary);
+        Self::start_with(taskset, binary, directory, arguments)
+    }
+
+    fn start_with(mut launcher: Command, binary: &Path, directory: &Path, arguments: &str) -> Self {
+        launcher.args(["serve", "--control", "control.sock"]).args(arguments.split_whitespace());
+        let mut process = Process::spawn(launcher, directory, "gangway");
+        wait_until("the daemon is ready", || {
+            assert!(!process.has_exited(), "the daemon did not start");
+            process.log().contains("ready")
+        });
+        Self { process, binary: binary.to_owned(), directory: directory.to_owned() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.join(name)
+    }
+
+    /// The output of `gangway stats`.
+    pub fn stats(&self, flags: &str) -> String {
+        run(command(&self.binary, &format!("stats --control control.sock {flags}"))
+            .current_dir(&self.directory))
+    }
+
+    /// One device's entry in `gangway stats --json`.
+    pub fn device(&self, name: &str) -> Value {
+        let report: Value = serde_json::from_str(&self.stats("--json")).expect("stats prints JSON");
+        let mut devices = report["devices"].as_array().into_iter().flatten();
+        devices
+            .find(|device| device["name"] == name)
+            .unwrap_or_else(|| panic!("no {name} in {report}"))
+            .clone()
+    }
+
+    pub fn counter(&self, device: &str, counter: &str) -> u64 {
+        self.device(device)[counter]
+            .as_u64()
+            .unwrap_or_else(|| panic!("{device} has no counter {counter}"))
+    }
+
+    #[track_caller]
+    pub fn wait_for_counter(&self, device: &str, counter: &str, value: u64) {
+        wait_until(&format!("{device} has {counter} = {value}"), || {
+            self.counter(device, counter) >= value
+        });
+        assert_eq!(self.counter(device, counter), value, "{device}'s {counter}");
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("the daemon logs '{text}'"), || self.process.log().contains(text));
+    }
+
+    /// The path of `name` in the daemon's directory under /proc.
+    pub fn proc(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.process.id()).into()
+    }
+
+    /// The CPU time of all threads that are alive.
+    pub fn cpu_time(&self) -> Duration {
+        let threads = fs::read_dir(self.proc("task")).expect("the daemon is alive");
+        let stats = threads
+            .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        let nanos: u64 = stats.filter_map(|stat| stat.split(' ').next()?.parse::<u64>().ok()).sum();
+        assert!(nanos > 0, "this kernel has no schedstat");
+        Duration::from_nanos(nanos)
+    }
+
+    /// Resident memory in KiB, with the guest pages that the daemon has touched.
+    pub fn resident_kib(&self) -> u64 {
+        let status = fs::read_to_string(self.proc("status")).expect("the daemon is alive");
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+        line.and_then(|line| line.trim_end_matches("kB").trim().parse().ok())
+            .expect("status has VmRSS")
+    }
+}

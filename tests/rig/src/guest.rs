@@ -1,0 +1,164 @@
+//! A stock Debian kernel under QEMU, set up like a confidential VM: every buffer is bounced.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use crate::{Process, command};
+
+const DONE: &str = "@done ";
+const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, Default)]
+pub struct GuestConfig<'a> {
+    /// Sets the guest apart: its MAC and its IP addresses end in this number. At least 2.
+    pub number: u8,
+    /// Sockets, relative to the guest's directory. Each device gets two queues or pairs.
+    pub disks: &'a [&'a str],
+    pub net: Option<&'a str>,
+    /// Further properties of the network device, each behind a comma.
+    pub net_properties: &'a str,
+    /// Further arguments for QEMU, ahead of the devices.
+    pub machine: &'a str,
+}
+
+pub struct Guest {
+    pub qemu: Process,
+    number: u8,
+    has_net: bool,
+}
+
+impl Guest {
+    pub fn boot(directory: &Path, config: GuestConfig<'_>) -> Self {
+        let mut guest = Self::launch(directory, config);
+        guest.finish_boot();
+        guest
+    }
+
+    /// Starts QEMU, and does not wait for the guest.
+    pub fn launch(directory: &Path, config: GuestConfig<'_>) -> Self {
+        Self {
+            qemu: launch(directory, config, accelerator()),
+            number: config.number,
+            has_net: config.net.is_some(),
+        }
+    }
+
+    pub fn reboot(&mut self) {
+        self.qemu.say("reboot -f");
+        self.finish_boot();
+    }
+
+    fn finish_boot(&mut self) {
+        self.qemu.hear_until(DONE);
+        if self.has_net {
+            let number = self.number;
+            self.run(&format!(
+                "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set eth0 up; \
+                 ip address add 192.0.2.{number}/24 dev eth0; ip address add 2001:db8::{number}/64 dev eth0"
+            ));
+        }
+    }
+
+    /// Runs one line of shell, which must succeed, and returns its output.
+    #[track_caller]
+    pub fn run(&mut self, line: &str) -> String {
+        self.qemu.say(line);
+        self.finish()
+    }
+
+    /// Waits for the line that was last said to the guest.
+    #[track_caller]
+    pub fn finish(&mut self) -> String {
+        let mut lines = self.qemu.hear_until(DONE);
+        let ending = lines.pop();
+        let output = lines.join("\n").trim().to_owned();
+        assert_eq!(ending, Some(format!("{DONE}0")), "a command failed in the guest:\n{output}");
+        output
+    }
+
+    /// Fills /tmp/data with `len` random bytes, and returns their SHA-256.
+    pub fn make_data(&mut self, len: usize) -> String {
+        self.run(&format!("head -c {len} /dev/urandom >/tmp/data; sha256sum </tmp/data"))
+    }
+
+    /// Has fio write the first `mib` MiB of a disk from both CPUs, and read them back and check them.
+    pub fn verify_disk(&mut self, disk: &str, mib: usize) {
+        self.run(&format!("{} --rw=randwrite", fio(disk, mib)));
+    }
+
+    /// Checks that a disk still holds what `verify_disk` wrote.
+    pub fn reverify_disk(&mut self, disk: &str, mib: usize) {
+        self.run(&format!("{} --rw=randwrite --verify_only", fio(disk, mib)));
+    }
+
+    /// The bytes that have gone through swiotlb since boot.
+    pub fn bounced_bytes(&mut self) -> u64 {
+        let histogram = self.run("cat /sys/kernel/tracing/events/swiotlb/swiotlb_bounced/hist");
+        histogram
+            .lines()
+            .filter_map(|line| line.rsplit_once("size:")?.1.trim().parse::<u64>().ok())
+            .sum()
+    }
+}
+
+fn fio(disk: &str, mib: usize) -> String {
+    let half = mib / 2;
+    format!(
+        "fio --name=check --filename=/dev/{disk} --ioengine=libaio --direct=1 --iodepth=32 --bsrange=4k-128k \
+         --numjobs=2 --cpus_allowed=0-1 --cpus_allowed_policy=split --size={half}M --offset_increment={half}M \
+         --fsync=100 --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output-format=terse"
+    )
+}
+
+/// `kvm` if that really boots the guest, or else `tcg`. Nested hosts often have a /dev/kvm that cannot.
+pub fn accelerator() -> &'static str {
+    static CHOICE: OnceLock<&str> = OnceLock::new();
+    CHOICE.get_or_init(|| {
+        let directory = tempfile::tempdir().expect("no temporary directory");
+        let mut qemu = launch(directory.path(), GuestConfig::default(), "kvm");
+        let start = Instant::now();
+        while start.elapsed() < KVM_BOOT_LIMIT
+            && !qemu.has_exited()
+            && !qemu.log().contains("KVM internal error")
+        {
+            if qemu.hear(Duration::from_millis(50)).is_some_and(|line| line.contains(DONE)) {
+                return "kvm";
+            }
+        }
+        "tcg"
+    })
+}
+
+fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Process {
+    let mut arguments = format!(
+        "-machine q35,memory-backend=ram -accel {accelerator} -cpu max -smp 2 -m 768M -nodefaults -display none \
+         -object memory-backend-memfd,id=ram,size=768M,share=on \
+         -chardev file,id=console,path=/dev/stderr,append=on -serial chardev:console -serial stdio {}",
+        config.machine
+    );
+    let confidential = "iommu_platform=on,disable-legacy=on";
+    for (index, socket) in config.disks.iter().enumerate() {
+        arguments += &format!(
+            " -chardev socket,id=disk{index},path={socket} -device vhost-user-blk-pci,chardev=disk{index},{confidential}"
+        );
+    }
+    if let Some(socket) = config.net {
+        arguments += &format!(
+            " -chardev socket,id=net,path={socket} -netdev vhost-user,id=net,chardev=net,queues=2 \
+             -device virtio-net-pci,netdev=net,mq=on,vectors=6,romfile=,ctrl_guest_offloads=off,\
+             mac=52:54:00:00:00:{:02x},{confidential}{}",
+            config.number, config.net_properties
+        );
+    }
+    let mut qemu = command("qemu-system-x86_64", &arguments);
+    qemu.arg("-kernel").arg(image("vmlinuz")).arg("-initrd").arg(image("initramfs"));
+    qemu.args(["-append", "console=ttyS0 quiet swiotlb=force no_timer_check"]);
+    Process::spawn(qemu, directory, &format!("guest-{}", config.number))
+}
+
+fn image(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/guest").join(name);
+    assert!(path.exists(), "{} is missing; `make test` and `make demo` build it", path.display());
+    path
+}

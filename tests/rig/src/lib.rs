@@ -1,0 +1,24 @@
+//! Starts the daemon, guests and peers for the tests, the benchmarks and the demo.
+//!
+//! Whatever goes wrong here is a panic that says what, with the log of the process at fault.
+
+mod daemon;
+mod guest;
+mod libblkio;
+mod network;
+mod process;
+mod testpmd;
+
+pub use daemon::Daemon;
+pub use guest::{Guest, GuestConfig, accelerator};
+pub use libblkio::{BlkClient, BlkRequest};
+pub use network::{HOST_V4, HOST_V6, Network};
+pub use process::{PATIENCE, Process, command, run, wait_until};
+pub use testpmd::{Pages, VirtioUser, testpmd};
+
+/// The same bytes for the same seed.
+pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}

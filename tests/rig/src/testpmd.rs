@@ -1,0 +1,88 @@
+//! DPDK's testpmd, as a vhost-user-net client that shares no code with ours.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use crate::{Network, Process, command};
+
+#[derive(Clone, Copy)]
+pub enum Pages {
+    Ordinary,
+    /// Each process needs 256 MiB of them.
+    Huge,
+}
+
+/// A testpmd with no PCI devices, whose threads all run on `cpu`. `--vdev`s and `--` come next.
+pub fn testpmd(_: &Network, directory: &Path, cpu: usize, pages: Pages) -> Command {
+    let memory = match pages {
+        Pages::Ordinary => "--no-huge --no-shconf",
+        Pages::Huge => "--in-memory --single-file-segments",
+    };
+    // The main lcore only reads commands, so it takes nothing from the forwarding one.
+    let mut testpmd = command(
+        "stdbuf",
+        &format!(
+            "-oL dpdk-testpmd --lcores 0@{cpu},1@{cpu} --no-pci --no-telemetry -m 256 {memory}"
+        ),
+    );
+    testpmd.env("RUNTIME_DIRECTORY", directory);
+    testpmd
+}
+
+/// Two virtio-user ports. Whatever arrives on one is sent from the other.
+pub struct VirtioUser(Process);
+
+impl VirtioUser {
+    /// `options` go to both ports, and `arguments` to testpmd.
+    pub fn start(
+        mut testpmd: Command,
+        directory: &Path,
+        sockets: [&str; 2],
+        options: &str,
+        arguments: &str,
+    ) -> Self {
+        for (port, socket) in sockets.iter().enumerate() {
+            testpmd.arg(format!(
+                "--vdev=net_virtio_user{port},path={socket},mac=02:00:00:00:01:0{port},{options}"
+            ));
+        }
+        let peers = "--eth-peer=0,02:00:00:00:01:01 --eth-peer=1,02:00:00:00:01:00";
+        testpmd.args(
+            format!("-- -i --total-num-mbufs=8192 --no-flush-rx {peers} {arguments}")
+                .split_whitespace(),
+        );
+        let mut process = Process::spawn(testpmd, directory, "virtio-user");
+        let banner = process.hear_until("Done");
+        let ports = banner.iter().filter(|line| line.contains(": 02:00:00:00:01:0")).count();
+        assert_eq!(ports, 2, "a port did not connect:\n{}", banner.join("\n"));
+        Self(process)
+    }
+
+    /// Forwards frames unchanged.
+    pub fn bridge(&mut self) {
+        self.begin("io", "start");
+    }
+
+    /// Keeps 256 frames going from one port, through the backend, to the other.
+    pub fn circulate(&mut self) {
+        self.begin("mac", "start tx_first 4");
+    }
+
+    fn begin(&mut self, engine: &str, start: &str) {
+        self.0.say(&format!("set fwd {engine}\n{start}"));
+        self.0.hear_until("nb forwarding cores");
+    }
+
+    /// The frames that both ports have received so far, and the time.
+    pub fn received(&mut self) -> (u64, Instant) {
+        self.0.say("show port stats all");
+        let mut port = || {
+            let lines = self.0.hear_until("RX-packets:");
+            let count =
+                lines.last().and_then(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok());
+            count.expect("testpmd prints a count")
+        };
+        (port() + port(), Instant::now())
+    }
+}
