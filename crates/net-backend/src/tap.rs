@@ -55,11 +55,15 @@ impl Tap {
         self.prefix.clear();
         self.prefix.extend_from_slice(&header::encode(frame.offload, 0));
         self.prefix.extend_from_slice(frame.head);
-        match frame.tail {
-            Some(tail) => tail.send_after(&self.prefix, self.file.as_fd()),
-            None => (&*self.file).write(&self.prefix),
+        if let Some(mut tail) = frame.tail {
+            if let Some(sent) = tail.send_after(&self.prefix, self.file.as_fd()) {
+                return sent.map(drop);
+            }
+            let start = self.prefix.len();
+            self.prefix.resize(start + tail.len(), 0);
+            tail.read(&mut self.prefix[start..]);
         }
-        .map(drop)
+        (&*self.file).write(&self.prefix).map(drop)
     }
 }
 

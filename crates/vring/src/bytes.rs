@@ -120,8 +120,9 @@ impl<'a> GuestBytes<'a> {
         });
     }
 
-    /// Writes `prefix` and then these bytes to `fd`, in one system call.
-    pub fn send_after(mut self, prefix: &[u8], fd: BorrowedFd<'_>) -> io::Result<usize> {
+    /// Writes `prefix` and then these bytes to `fd`, in one system call. `None` if they are too
+    /// scattered for that.
+    pub fn send_after(mut self, prefix: &[u8], fd: BorrowedFd<'_>) -> Option<io::Result<usize>> {
         /// Several times what Linux puts in one packet.
         const MAX_PIECES: usize = 64;
 
@@ -129,13 +130,13 @@ impl<'a> GuestBytes<'a> {
         pieces[0] = iovec { iov_base: prefix.as_ptr().cast_mut().cast(), iov_len: prefix.len() };
         let mut count = 1;
         while let Some(piece) = self.next_piece(usize::MAX) {
-            *pieces.get_mut(count).ok_or(io::ErrorKind::ArgumentListTooLong)? = piece;
+            *pieces.get_mut(count)? = piece;
             count += 1;
         }
         // SAFETY: the first `count` entries point into `prefix` or mapped memory, which the kernel
         // only reads.
         let sent = unsafe { libc::writev(fd.as_raw_fd(), pieces.as_ptr(), count as libc::c_int) };
-        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+        Some(usize::try_from(sent).map_err(|_| io::Error::last_os_error()))
     }
 
     /// Starts to fetch up to `count` bytes of the first buffer into the cache.

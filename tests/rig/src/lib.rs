@@ -22,3 +22,9 @@ pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
 }
+
+/// The CPUs that this process may run on.
+pub fn usable_cpus() -> Vec<usize> {
+    let allowed = rustix::thread::sched_getaffinity(None).expect("a process can ask about itself");
+    (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect()
+}

@@ -1,0 +1,163 @@
+//! A broken guest or VMM harms only itself.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+use gangway_pmd::{Buffer, Connection};
+use gangway_rig::PATIENCE;
+use vhost::VhostBackend;
+use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
+use virtio_bindings::virtio_config::VIRTIO_F_ACCESS_PLATFORM;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+
+use crate::support::*;
+
+const TWO_DISKS: &str =
+    "--blk socket=bad.sock,path=disk.img,queues=2,readonly=on --blk socket=good.sock,path=disk.img";
+const NEXT: u64 = 1 << 32;
+const WRITE: u64 = 2 << 32;
+const INDIRECT: u64 = 4 << 32;
+
+#[test]
+fn a_malformed_ring_stops_its_own_queue_and_nothing_else() {
+    let probe = guest_memory().allocate(0).unwrap().address;
+    // The cause, the descriptors as address and the rest, the head, and the available index.
+    let cases: [(&str, &[[u64; 2]], u16, u16); 9] = [
+        ("a chain loops", &[[probe, 16 | NEXT]], 0, 1),
+        ("descriptor 999 is past the end", &[], 999, 1),
+        ("descriptor 8 is past the end", &[[probe, 16 | NEXT | 8 << 48]], 0, 1),
+        ("the available index jumped", &[], 0, 9),
+        ("buffer at 0x1000 is outside shared memory", &[[0x1000, 16]], 0, 1),
+        ("buffer at 0xffffffffffffffff is outside", &[[u64::MAX, 16]], 0, 1),
+        ("readable descriptor follows", &[[probe, 1 | WRITE | NEXT | 1 << 48], [probe, 16]], 0, 1),
+        ("an indirect table has a length of 17", &[[probe, 17 | INDIRECT]], 0, 1),
+        ("lacks its header or its status byte", &[[probe, 16]], 0, 1),
+    ];
+    for (cause, descriptors, head, index) in cases {
+        let host = Host::start(TWO_DISKS);
+        let mut neighbour = Disk::connect(&host, "good.sock");
+        let mut disk = Disk::connect(&host, "bad.sock");
+        let broken = disk.connection.add_queue(1, 8, 0).unwrap();
+        let parts = broken.ring.parts();
+        let table: Vec<u8> =
+            descriptors.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
+        disk.memory.write(parts.descriptors, &table).unwrap();
+        disk.memory.store(parts.available + 4, head).unwrap();
+        disk.memory.store(parts.available + 2, index).unwrap();
+        broken.kick().unwrap();
+
+        assert!(broken.wait_for_error(PATIENCE).unwrap(), "{cause}");
+        host.wait_for_log(cause);
+        assert_eq!(host.counter("bad", "ring_errors"), 1);
+        neighbour.assert_works();
+        assert_eq!(disk.read(0, 512).unwrap(), image()[..512], "the device's other queue goes on");
+
+        assert_eq!(disk.connection.stop(&broken).unwrap(), 0, "nothing was taken from the ring");
+        disk.queue = disk.connection.add_queue(1, 8, 0).unwrap();
+        assert_eq!(disk.read(0, 512).unwrap(), image()[..512], "a reset brings the queue back");
+    }
+}
+
+#[test]
+fn requests_ahead_of_a_malformed_one_are_served() {
+    let host = Host::start(TWO_DISKS);
+    let mut disk = Disk::connect(&host, "bad.sock");
+    let (header, reply) = (disk.header(VIRTIO_BLK_T_IN, 0), disk.data.split_at(513).0);
+    disk.queue.ring.add(&[header], &[reply]).unwrap();
+    disk.queue.ring.add(&[header], &[Buffer { address: 0, len: 513 }]).unwrap();
+    disk.queue.notify().unwrap();
+    assert_eq!(disk.finish().1, 513);
+    assert!(disk.queue.wait_for_error(PATIENCE).unwrap());
+}
+
+#[test]
+fn a_malformed_receive_ring_stops_only_itself() {
+    let host = Host::start("--net socket=a.sock --net socket=bad.sock --net socket=c.sock");
+    let [mut sender, mut neighbour] =
+        ["a.sock", "c.sock"].map(|socket| Nic::connect(&host, socket, PLAIN));
+    let mut bad = Nic::without_buffers(&host, "bad.sock", PLAIN, 1);
+    let read_only = bad.memory.allocate(2048).unwrap();
+    bad.rx.ring.add(&[read_only], &[]).unwrap();
+    bad.rx.notify().unwrap();
+
+    let (broadcast, reply) = (frame(1, EVERYONE, 100), frame(2, 1, 100));
+    sender.send(&broadcast);
+    assert!(bad.rx.wait_for_error(PATIENCE).unwrap());
+    assert_eq!(read(&bad.memory, read_only.address, 2048), [0; 2048]);
+    assert_eq!(neighbour.receive(), broadcast);
+    bad.send(&reply);
+    assert_eq!(sender.receive(), reply);
+}
+
+#[test]
+fn memory_that_shrinks_costs_only_its_own_device() {
+    let host = Host::start(TWO_DISKS);
+    let mut neighbour = Disk::connect(&host, "good.sock");
+    let disk = Disk::connect(&host, "bad.sock");
+    disk.memory.file().set_len(0).unwrap();
+    gangway_rig::wait_until("the queue stops", || {
+        disk.queue.kick().unwrap();
+        host.process.log().contains("cut short the file behind guest memory")
+    });
+    neighbour.assert_works();
+    drop(disk);
+    assert_eq!(Disk::connect(&host, "bad.sock").read(0, 512).unwrap(), image()[..512]);
+}
+
+#[test]
+fn a_viommu_and_too_many_queues_are_refused_with_the_fix() {
+    let host = Host::start(TWO_DISKS);
+    assert!(
+        Connection::open(&host.path("bad.sock"), &[VIRTIO_F_ACCESS_PLATFORM], &guest_memory())
+            .is_err()
+    );
+    host.wait_for_log("remove the vIOMMU");
+    assert!(Disk::connect(&host, "bad.sock").connection.add_queue(2, 8, 0).is_err());
+    host.wait_for_log("raise queues=");
+    assert!(Disk::connect(&host, "bad.sock").connection.frontend.set_features(1 << 34).is_err());
+    host.wait_for_log("features 0x400000000, which were not offered");
+}
+
+#[test]
+fn a_garbled_message_ends_only_its_own_connection() {
+    let host = Host::start(TWO_DISKS);
+    let mut neighbour = Disk::connect(&host, "good.sock");
+    let bytes =
+        |words: &[u32]| words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>();
+    let connect = || UnixStream::connect(host.path("bad.sock")).unwrap();
+    let assert_dropped = |mut stream: UnixStream| {
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let ending = stream.read(&mut [0]).map_err(|error| error.kind());
+        assert!(matches!(ending, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{ending:?}");
+    };
+
+    let (set_vring_num, set_vring_kick, set_vring_enable) = (8, 12, 18);
+    for message in [
+        &[9999, 1, 0][..],
+        &[1, 1, u32::MAX],
+        &[set_vring_num, 1, 8, 0, 100],
+        &[set_vring_kick, 1, 8, 0x100, 0],
+        &[set_vring_enable, 1, 4096],
+        &[set_vring_enable, 1, 8, 0, 2],
+        &[set_vring_enable, 1, 8, u32::MAX, 1],
+    ] {
+        let mut stream = connect();
+        stream.write_all(&bytes(message)).unwrap();
+        assert_dropped(stream);
+    }
+    let stream = connect();
+    let not_an_eventfd = File::open(host.path("disk.img")).unwrap();
+    stream
+        .send_with_fd(
+            &bytes(&[set_vring_kick, 1, 8, 0, 0])[..],
+            std::os::fd::AsRawFd::as_raw_fd(&not_an_eventfd),
+        )
+        .unwrap();
+    assert_dropped(stream);
+    host.wait_for_log("not an eventfd");
+
+    let mut half_sent = connect();
+    half_sent.write_all(&bytes(&[set_vring_enable, 1])).unwrap();
+    neighbour.assert_works();
+}

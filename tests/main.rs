@@ -1,0 +1,16 @@
+//! Black-box tests of the `gangway` binary. They need root and the tools that `make test` installs.
+
+mod blk;
+mod cli;
+mod containment;
+mod dpdk;
+mod libblkio;
+mod life_cycle;
+mod offloads;
+mod polling;
+mod qemu;
+mod receive;
+mod support;
+mod switch;
+mod tap;
+mod upstream;

@@ -1,0 +1,132 @@
+//! Pollers spin while there is work, and sleep when there is none.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use gangway_rig::{Daemon, usable_cpus};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
+
+use crate::support::*;
+
+/// CPU time is a count of work done, so a busy machine cannot make this fail.
+#[track_caller]
+pub fn assert_idle(daemon: &Daemon) {
+    let before = daemon.cpu_time();
+    std::thread::sleep(Duration::from_secs(2));
+    let used = daemon.cpu_time().saturating_sub(before);
+    assert!(used <= Duration::from_millis(20), "{used:?} of CPU in 2 s");
+    assert!(daemon.resident_kib() <= 32 << 10, "{} KiB", daemon.resident_kib());
+}
+
+#[test]
+fn three_idle_devices_cost_next_to_nothing() {
+    let host =
+        Host::start("--blk socket=disk.sock,path=disk.img --net socket=a.sock --net socket=b.sock");
+    let mut disk = Disk::connect(&host, "disk.sock");
+    let mut sender = Nic::connect(&host, "a.sock", OFFLOADS);
+    // A frame that waits for buffers is no reason to spin either.
+    let _stalled = Nic::without_buffers(&host, "b.sock", OFFLOADS, 2);
+    sender.send(&frame(1, 2, 60));
+    disk.assert_works();
+    assert_idle(&host);
+    disk.assert_works();
+}
+
+#[test]
+fn no_wake_up_is_lost_at_the_edge_between_polling_and_sleep() {
+    const REQUESTS: u64 = 10_000;
+    let host = Host::start("--blk socket=events.sock,null=1M --blk socket=flags.sock,null=1M");
+    for (name, features) in [("events", DISK_FEATURES), ("flags", &[])] {
+        let mut disk = Disk::connect_with(&host, &format!("{name}.sock"), features, 4, 60_000);
+        for _ in 0..REQUESTS {
+            // The poller gives up after 200 µs.
+            let until = Instant::now() + Duration::from_nanos(fastrand::u64(150_000..220_000));
+            while Instant::now() < until {}
+            assert_eq!(disk.request(VIRTIO_BLK_T_IN, 0, &[], &[]).0, OK);
+        }
+        assert!(host.counter(name, "kicks") > 0, "the poller never slept");
+    }
+}
+
+#[test]
+fn a_busy_queue_needs_few_kicks_and_a_polling_driver_gets_no_interrupts() {
+    const REQUESTS: u64 = 20_000;
+    let host = Host::start(
+        "--blk socket=events.sock,path=disk.img,direct=off --blk socket=flags.sock,path=disk.img,direct=off",
+    );
+    for (name, features) in [("events", DISK_FEATURES), ("flags", &[])] {
+        let mut disk = Disk::connect_with(&host, &format!("{name}.sock"), features, 32768, 0);
+        disk.queue.ring.suppress_interrupts().unwrap();
+        // With thousands of requests waiting, the poller cannot go idle, however it is scheduled.
+        let (header, reply) = (disk.header(VIRTIO_BLK_T_IN, 0), disk.data.split_at(65537).0);
+        let mut kicks_wanted = 0;
+        for number in 0..REQUESTS {
+            while disk.queue.ring.free_descriptors() < 2 {
+                disk.queue.ring.pop().unwrap();
+            }
+            disk.queue.ring.add(&[header], &[reply]).unwrap();
+            if number == 16_000 {
+                disk.queue.notify().unwrap();
+                gangway_rig::wait_until("the poller is awake", || {
+                    disk.queue.ring.pop().unwrap().is_some()
+                });
+            } else if number > 16_000 && disk.queue.ring.publish().unwrap() {
+                disk.queue.kick().unwrap();
+                kicks_wanted += 1;
+            }
+        }
+        host.wait_for_counter(name, "reads", REQUESTS);
+        assert!(kicks_wanted < 40, "{kicks_wanted} kicks for 4,000 requests");
+        assert_eq!(host.counter(name, "interrupts"), 0);
+    }
+}
+
+#[test]
+fn each_poller_is_pinned_and_all_serve_queues() {
+    let cpus: Vec<String> = usable_cpus().iter().take(2).map(usize::to_string).collect();
+    let host = Host::start(&format!(
+        "--poll-cpus {} --blk socket=disk.sock,path=disk.img",
+        cpus.join(",")
+    ));
+    let poller = |cpu: &str| {
+        let mut threads =
+            fs::read_dir(host.proc("task")).unwrap().map(|thread| thread.unwrap().path());
+        threads
+            .find(|thread| {
+                fs::read_to_string(thread.join("comm"))
+                    .is_ok_and(|name| name.trim() == format!("poller-{cpu}"))
+            })
+            .unwrap()
+    };
+    let mut disk = Disk::connect(&host, "disk.sock");
+    let mut other_queue = disk.connection.add_queue(1, 8, 0).unwrap();
+    for cpu in &cpus {
+        let status = fs::read_to_string(poller(cpu).join("status")).unwrap();
+        assert!(status.contains(&format!("Cpus_allowed_list:\t{cpu}\n")), "{status}");
+
+        let bytes_read = || fs::read_to_string(poller(cpu).join("io")).unwrap();
+        let before = bytes_read();
+        // A poller reads the kick file of each queue that it owns.
+        gangway_rig::wait_until("the poller serves a queue", || {
+            std::mem::swap(&mut disk.queue, &mut other_queue);
+            disk.queue.kick().unwrap();
+            disk.assert_works();
+            bytes_read() != before
+        });
+    }
+}
+
+#[test]
+fn the_daemon_works_when_confined_to_one_cpu() {
+    let directory = scratch();
+    let devices =
+        "--blk socket=disk.sock,path=disk.img,direct=off --net socket=a.sock --net socket=b.sock";
+    let daemon = Daemon::start_on(usable_cpus()[0], Path::new(BINARY), directory.path(), devices);
+    Disk::connect(&daemon, "disk.sock").assert_works();
+    let [mut sender, mut receiver] =
+        ["a.sock", "b.sock"].map(|socket| Nic::connect(&daemon, socket, PLAIN));
+    let sent = frame(1, 2, 60);
+    sender.send(&sent);
+    assert_eq!(receiver.receive(), sent);
+}

@@ -1,0 +1,83 @@
+mod disk;
+mod frames;
+mod nic;
+
+use std::fs;
+use std::ops::{Deref, DerefMut};
+use std::path::Path;
+
+pub use disk::*;
+pub use frames::*;
+use gangway_pmd::SharedMemory;
+use gangway_rig::{Daemon, random_bytes};
+pub use nic::*;
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
+pub const IMAGE_LEN: usize = 8 << 20;
+
+/// A daemon in a directory of its own, which holds `disk.img` with the bytes of `image()`.
+pub struct Host {
+    daemon: Daemon,
+    pub directory: TempDir,
+}
+
+impl Host {
+    pub fn start(arguments: &str) -> Self {
+        Self::start_in(scratch(), arguments)
+    }
+
+    pub fn start_in(directory: TempDir, arguments: &str) -> Self {
+        Self { daemon: Daemon::start(Path::new(BINARY), directory.path(), arguments), directory }
+    }
+}
+
+impl Deref for Host {
+    type Target = Daemon;
+
+    fn deref(&self) -> &Daemon {
+        &self.daemon
+    }
+}
+
+impl DerefMut for Host {
+    fn deref_mut(&mut self) -> &mut Daemon {
+        &mut self.daemon
+    }
+}
+
+/// Every test also checks that the daemon lived through it, and stops cleanly.
+impl Drop for Host {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            assert!(self.daemon.process.terminate().success(), "the daemon failed");
+            assert!(!self.daemon.process.log().contains("panicked"));
+        }
+    }
+}
+
+pub fn image() -> Vec<u8> {
+    random_bytes(1, IMAGE_LEN)
+}
+
+/// On a disk, since /tmp may be tmpfs.
+pub fn scratch() -> TempDir {
+    scratch_in("/var/tmp")
+}
+
+pub fn scratch_in(parent: &str) -> TempDir {
+    let directory = tempfile::tempdir_in(parent).unwrap();
+    fs::write(directory.path().join("disk.img"), image()).unwrap();
+    directory
+}
+
+/// Starts above 4 GiB, so that an address which is cut short or left untranslated shows.
+pub fn guest_memory() -> SharedMemory {
+    SharedMemory::new(5 << 30, 64 << 20).unwrap()
+}
+
+pub fn read(memory: &SharedMemory, address: u64, len: u32) -> Vec<u8> {
+    let mut bytes = vec![0; len as usize];
+    memory.read(address, &mut bytes).unwrap();
+    bytes
+}
