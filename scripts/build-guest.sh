@@ -39,7 +39,8 @@ cp "$(command -v busybox)" "$(command -v fio)" root/bin/
 ldd root/bin/fio | grep -o '/[^ ]*' | xargs cp --parents --dereference --target-directory=root
 order=0
 for module in virtio_blk failover net_failover virtio_net; do
-    xz --decompress --stdout "$(find kernel -name "$module.ko.xz")" >"root/modules/$((order++))-$module.ko"
+    order=$((order + 1))
+    xz --decompress --stdout "$(find kernel -name "$module.ko.xz")" >"root/modules/$order-$module.ko"
 done
 
 cp kernel/boot/vmlinuz-* "$output/vmlinuz"

@@ -99,7 +99,7 @@ impl RequestQueue {
 
     fn admit_batch(&mut self) -> bool {
         let count = self.queue.fill(self.room());
-        for chain in (0..count).filter_map(|index| self.queue.ring.chain(index)) {
+        for chain in self.queue.ring.chains(0).take(count) {
             chain.readable.prefetch(1);
         }
         for _ in 0..count {

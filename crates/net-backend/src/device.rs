@@ -58,7 +58,6 @@ impl NetDevice {
             capabilities: Capabilities::new(negotiated, SEND_FEATURES),
             switch: self.switch.0.id(),
             port: self.port,
-            counters: self.counters(),
         };
         self.transmitters.insert(index, self.switch.0.poller().attach(task, Some(kick)));
     }

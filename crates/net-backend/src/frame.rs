@@ -3,7 +3,6 @@
 use gangway_reassembly::{FrameSource, Offload};
 use gangway_vring::GuestBytes;
 
-use crate::MacAddress;
 use crate::header::{self, HEADER_LEN};
 
 pub(crate) const ETHERNET_HEADER_LEN: usize = 14;
@@ -19,13 +18,13 @@ pub(crate) struct Frame<'a> {
     pub(crate) offload: Offload,
     pub(crate) head: &'a [u8],
     /// The rest, if it is still in the sender's memory.
-    pub(crate) tail: Option<GuestBytes<'a>>,
+    pub(crate) tail: Option<&'a GuestBytes<'a>>,
 }
 
 impl<'a> Frame<'a> {
     /// Checks a sender's virtio header and frame, which start in `private` and go on in `tail`.
-    #[inline]
-    pub(crate) fn parse(private: &'a [u8], tail: Option<GuestBytes<'a>>) -> Option<Self> {
+    #[inline(always)]
+    pub(crate) fn parse(private: &'a [u8], tail: Option<&'a GuestBytes<'a>>) -> Option<Self> {
         let (header, head) = private.split_first_chunk::<HEADER_LEN>()?;
         let len = head.len() + tail.map_or(0, |tail| tail.len());
         if head.len() < ETHERNET_HEADER_LEN || len > MAX_FRAME_LEN {
@@ -39,21 +38,11 @@ impl<'a> Frame<'a> {
         Self { offload, head: bytes, tail: None }
     }
 
+    /// The destination and the source.
     #[inline]
-    pub(crate) fn destination(&self) -> MacAddress {
-        self.address_at(0)
-    }
-
-    #[inline]
-    pub(crate) fn source(&self) -> MacAddress {
-        self.address_at(6)
-    }
-
-    #[inline]
-    fn address_at(&self, offset: usize) -> MacAddress {
-        let mut octets = [0; 6];
-        octets.copy_from_slice(&self.head[offset..offset + 6]);
-        MacAddress::new(octets)
+    pub(crate) fn addresses(&self) -> [[u8; 6]; 2] {
+        let addresses = self.head.as_chunks().0;
+        [addresses[0], addresses[1]]
     }
 }
 
@@ -71,7 +60,7 @@ impl FrameSource for Frame<'_> {
     fn copy_out(&self, offset: usize, out: &mut [u8]) {
         let (from_head, from_tail) = out.split_at_mut(out.len().min(self.head.len() - offset));
         from_head.copy_from_slice(&self.head[offset..offset + from_head.len()]);
-        if let Some(mut tail) = self.tail {
+        if let Some(&(mut tail)) = self.tail {
             tail.read(from_tail);
         }
     }

@@ -57,7 +57,7 @@ impl Capabilities {
 }
 
 /// Returns `None` unless the header makes sense for a frame of `len` bytes.
-#[inline]
+#[inline(always)]
 pub(crate) fn decode(header: &[u8; HEADER_LEN], len: usize) -> Option<Offload> {
     let [flags, gso_type] = [header[0], header[1]].map(u32::from);
     let word = |at: usize| u16::from_le_bytes([header[at], header[at + 1]]);

@@ -15,7 +15,7 @@ pub(crate) struct Port {
     tap: Option<Tap>,
     pub(crate) receiver: Receiver,
     pub(crate) tally: Tally,
-    counters: Arc<NetCounters>,
+    pub(crate) counters: Arc<NetCounters>,
     /// The port is on the switch's list of those to settle.
     pub(crate) listed: bool,
 }

@@ -2,6 +2,7 @@
 
 use gangway_reassembly::{Checksum, FrameSource, Offload, finish_checksum, segment};
 use gangway_session::{Features, Virtqueue};
+use gangway_vring::{Chain, GuestBytes};
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
 use crate::Tally;
@@ -67,6 +68,7 @@ impl RxRing {
         }
     }
 
+    #[inline(never)]
     fn deliver_finished(&mut self, frame: &Frame<'_>, tally: &mut Tally) {
         let mut scratch = std::mem::take(&mut self.scratch);
         scratch.resize(scratch.len().max(frame.total_len()), 0);
@@ -119,14 +121,15 @@ impl RxRing {
 }
 
 /// Returns whether the frame is dealt with, by delivery or by a drop.
-#[inline]
+#[inline(always)]
 fn try_write(
     queue: Option<&mut Virtqueue>,
     mergeable: bool,
     frame: &Frame<'_>,
     tally: &mut Tally,
 ) -> bool {
-    match queue.map_or(Err(Failure::Starved), |queue| write(queue, mergeable, frame)) {
+    let Some(queue) = queue else { return false };
+    match write(queue, mergeable, frame) {
         Ok(()) => {
             tally.rx_frames += 1;
             tally.rx_bytes += frame.total_len() as u64;
@@ -137,16 +140,32 @@ fn try_write(
     true
 }
 
-#[inline]
+#[inline(always)]
 fn write(queue: &mut Virtqueue, mergeable: bool, frame: &Frame<'_>) -> Result<(), Failure> {
+    let len = HEADER_LEN + frame.total_len();
+    match queue.ring.chain(0) {
+        Some(Chain { head, readable, writable })
+            if readable.is_empty() && writable.len() >= len && !queue.is_broken() =>
+        {
+            copy(frame, writable, 1);
+            queue.ring.take();
+            queue.ring.complete(head, len as u32);
+            Ok(())
+        }
+        _ => write_gathered(queue, mergeable, frame),
+    }
+}
+
+/// For a frame that does not fit the first buffer of the window.
+#[inline(never)]
+fn write_gathered(
+    queue: &mut Virtqueue,
+    mergeable: bool,
+    frame: &Frame<'_>,
+) -> Result<(), Failure> {
     let mut left = HEADER_LEN + frame.total_len();
     let count = gather(queue, mergeable, left)?;
-    let mut room = queue.ring.writable_run(count).ok_or(Failure::Unfit)?;
-    room.write(&header::encode(frame.offload, count as u16));
-    room.write(frame.head);
-    if let Some(tail) = frame.tail {
-        room.copy_from(tail);
-    }
+    copy(frame, queue.ring.writable_run(count).ok_or(Failure::Unfit)?, count as u16);
     while left > 0
         && let Some((head, capacity)) = queue.ring.take()
     {
@@ -155,6 +174,15 @@ fn write(queue: &mut Virtqueue, mergeable: bool, frame: &Frame<'_>) -> Result<()
         left -= written;
     }
     Ok(())
+}
+
+#[inline(always)]
+fn copy(frame: &Frame<'_>, mut room: GuestBytes<'_>, buffers: u16) {
+    room.refresh(&header::encode(frame.offload, buffers));
+    room.write(frame.head);
+    if let Some(&tail) = frame.tail {
+        room.copy_from(tail);
+    }
 }
 
 /// Brings enough buffers for `len` bytes into the window, and returns how many that takes.
@@ -181,5 +209,11 @@ fn gather(queue: &mut Virtqueue, mergeable: bool, len: usize) -> Result<usize, F
 
 /// Checks more buffers into the window, and returns how many.
 fn refill(queue: &mut Virtqueue) -> usize {
-    queue.fill(BATCH)
+    let known = queue.ring.window_len();
+    let added = queue.fill(BATCH);
+    for chain in queue.ring.chains(known) {
+        chain.writable.prefetch(1);
+        chain.writable.prefetch_for_writing(HEADER_LEN);
+    }
+    added
 }

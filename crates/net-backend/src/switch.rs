@@ -1,5 +1,6 @@
 //! A learning Ethernet switch.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -57,35 +58,13 @@ impl Switch {
         port
     }
 
-    /// Passes on what the port `from` has sent, which is `None` if it was no valid frame. Receivers
-    /// see it at the next `settle`.
-    #[inline]
-    pub(crate) fn forward(
-        &mut self,
-        from: usize,
-        frame: Option<&Frame<'_>>,
-        now: Instant,
-        tally: &mut Tally,
-    ) {
-        let Some(frame) = frame.filter(|frame| frame.source().is_individual()) else {
-            return tally.tx_dropped_malformed += 1;
-        };
-        if !self.macs.learn(frame.source(), from) {
-            return tally.tx_dropped_spoofed += 1;
-        }
-        tally.tx_frames += 1;
-        tally.tx_bytes += frame.total_len() as u64;
-        let destinations =
-            self.macs.owner(frame.destination()).map_or(0..self.ports.len(), |to| to..to + 1);
-        for to in destinations {
-            if to != from {
-                self.port(to).send(frame, now);
-            }
-        }
+    /// Begins a batch of frames from `port`.
+    pub(crate) fn ingress(&mut self, port: usize, now: Instant) -> Ingress<'_> {
+        Ingress { switch: self, port, now, last_route: None, tally: Tally::default() }
     }
 
-    /// Ends a batch. Returns whether a port needs another look right away.
-    pub(crate) fn settle(&mut self, now: Instant) -> bool {
+    /// Shows receivers their frames. Returns whether a port needs another look right away.
+    fn settle(&mut self, now: Instant) -> bool {
         let mut busy = false;
         self.unsettled.retain(|&number| {
             let port = &mut self.ports[number];
@@ -95,6 +74,66 @@ impl Switch {
             port.listed
         });
         busy
+    }
+}
+
+/// One batch of frames from one port.
+pub(crate) struct Ingress<'a> {
+    switch: &'a mut Switch,
+    port: usize,
+    now: Instant,
+    /// The last frame's addresses, and the ports that they lead to.
+    last_route: Option<([[u8; 6]; 2], Range<usize>)>,
+    tally: Tally,
+}
+
+impl Ingress<'_> {
+    #[inline(always)]
+    pub(crate) fn forward(&mut self, frame: &Frame<'_>) {
+        let destinations = match &self.last_route {
+            Some((addresses, destinations)) if *addresses == frame.addresses() => {
+                destinations.clone()
+            }
+            _ => match self.route(frame.addresses()) {
+                Some(destinations) => destinations,
+                None => return,
+            },
+        };
+        self.tally.tx_frames += 1;
+        self.tally.tx_bytes += frame.total_len() as u64;
+        for to in destinations {
+            if to != self.port {
+                self.switch.port(to).send(frame, self.now);
+            }
+        }
+    }
+
+    /// Returns `None`, and counts the drop, if the port may not send from this source.
+    fn route(&mut self, addresses: [[u8; 6]; 2]) -> Option<Range<usize>> {
+        let [destination, source] = addresses.map(MacAddress::new);
+        if !source.is_individual() {
+            self.reject();
+            return None;
+        }
+        if !self.switch.macs.learn(source, self.port) {
+            self.tally.tx_dropped_spoofed += 1;
+            return None;
+        }
+        let ports =
+            self.switch.macs.owner(destination).map_or(0..self.switch.ports.len(), |to| to..to + 1);
+        self.last_route = Some((addresses, ports.clone()));
+        Some(ports)
+    }
+
+    /// Counts something that was no valid frame.
+    pub(crate) fn reject(&mut self) {
+        self.tally.tx_dropped_malformed += 1;
+    }
+
+    /// Shows the receivers the batch.
+    pub(crate) fn finish(mut self) {
+        self.switch.settle(self.now);
+        self.tally.flush(&self.switch.ports[self.port].counters);
     }
 }
 

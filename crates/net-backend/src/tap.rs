@@ -55,7 +55,7 @@ impl Tap {
         self.prefix.clear();
         self.prefix.extend_from_slice(&header::encode(frame.offload, 0));
         self.prefix.extend_from_slice(frame.head);
-        if let Some(mut tail) = frame.tail {
+        if let Some(&(mut tail)) = frame.tail {
             if let Some(sent) = tail.send_after(&self.prefix, self.file.as_fd()) {
                 return sent.map(drop);
             }

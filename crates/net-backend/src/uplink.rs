@@ -13,7 +13,7 @@ use crate::header::HEADER_LEN;
 use crate::port::Port;
 use crate::switch::Switch;
 use crate::tap::Tap;
-use crate::{NetCounters, SwitchHandle, Tally, TapError};
+use crate::{NetCounters, SwitchHandle, TapError};
 
 /// Frames a turn.
 const BATCH: usize = 32;
@@ -39,7 +39,6 @@ impl Uplink {
             switch: switch.0.id(),
             port: switch.add_port(Port::new(Some(tap), Arc::clone(&uplink.counters)), None),
             status: Arc::clone(&uplink.status),
-            counters: Arc::clone(&uplink.counters),
         };
         switch.0.poller().attach(reader, Some(file));
         Ok(uplink)
@@ -55,7 +54,6 @@ struct TapReader {
     switch: TaskId<Switch>,
     port: usize,
     status: Arc<DeviceStatus>,
-    counters: Arc<NetCounters>,
 }
 
 impl Task for TapReader {
@@ -64,20 +62,16 @@ impl Task for TapReader {
             return false;
         }
         let now = cx.now;
-        let switch = cx.peer(self.switch);
-        let mut tally = Tally::default();
+        let mut ingress = cx.peer(self.switch).ingress(self.port, now);
         for _ in 0..BATCH {
-            match (&*self.file).read(&mut self.buffer) {
-                Ok(len) => switch.forward(
-                    self.port,
-                    Frame::parse(&self.buffer[..len], None).as_ref(),
-                    now,
-                    &mut tally,
-                ),
+            match (&*self.file)
+                .read(&mut self.buffer)
+                .map(|len| Frame::parse(&self.buffer[..len], None))
+            {
+                Ok(Some(frame)) => ingress.forward(&frame),
+                Ok(None) => ingress.reject(),
                 // The kernel has dropped a frame that a virtio header cannot describe.
-                Err(error) if error.kind() == ErrorKind::InvalidInput => {
-                    tally.tx_dropped_malformed += 1
-                }
+                Err(error) if error.kind() == ErrorKind::InvalidInput => ingress.reject(),
                 Err(error) => {
                     if error.kind() != ErrorKind::WouldBlock
                         && self.status.connected.swap(false, Relaxed)
@@ -89,8 +83,7 @@ impl Task for TapReader {
                 }
             }
         }
-        switch.settle(now);
-        tally.flush(&self.counters);
+        ingress.finish();
         true
     }
 

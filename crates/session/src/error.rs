@@ -26,7 +26,7 @@ pub(crate) enum Refusal {
     #[error("a queue's notifier is not an eventfd")]
     NotEventfd,
     #[error("cannot use a queue's notifier: {0}")]
-    Notifier(#[from] rustix::io::Errno),
+    Notifier(#[from] io::Error),
     #[error("{0} is not supported")]
     Unsupported(&'static str),
     #[error(transparent)]

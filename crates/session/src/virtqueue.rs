@@ -1,8 +1,9 @@
 //! A running ring, with its notifiers.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{IoSliceMut, Write};
+use std::fs::{self, File};
+use std::io::{self, IoSliceMut, Write};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use gangway_vring::SplitQueue;
@@ -11,8 +12,6 @@ use rustix::io::{ReadWriteFlags, preadv2};
 use crate::DeviceStatus;
 use crate::error::Refusal;
 
-const ANON_INODE_FS_MAGIC: rustix::fs::FsWord = 0x0904_1934;
-
 /// An eventfd from the VMM.
 #[derive(Clone)]
 pub(crate) struct Notifier(Arc<File>);
@@ -20,7 +19,8 @@ pub(crate) struct Notifier(Arc<File>);
 impl Notifier {
     /// A poller will use the file, so it must not be one that can keep a caller waiting.
     pub(crate) fn new(file: File) -> Result<Self, Refusal> {
-        if rustix::fs::fstatfs(&file)?.f_type != ANON_INODE_FS_MAGIC {
+        let kind = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        if kind.as_os_str() != "anon_inode:[eventfd]" {
             return Err(Refusal::NotEventfd);
         }
         Ok(Self(Arc::new(file)))
@@ -29,7 +29,7 @@ impl Notifier {
     /// Like `new`, for a file that we write. A write has no flag that would keep it from waiting.
     pub(crate) fn outgoing(file: File) -> Result<Self, Refusal> {
         let notifier = Self::new(file)?;
-        rustix::io::ioctl_fionbio(&*notifier.0, true)?;
+        rustix::io::ioctl_fionbio(&*notifier.0, true).map_err(io::Error::from)?;
         Ok(notifier)
     }
 

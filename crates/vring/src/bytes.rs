@@ -9,9 +9,9 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use libc::iovec;
 
 use crate::GuestMemory;
+use crate::prefetch::{self, CACHE_LINE};
 
 pub(crate) const NO_BYTES: iovec = iovec { iov_base: ptr::null_mut(), iov_len: 0 };
-const CACHE_LINE: usize = 64;
 
 /// A run of bytes in guest memory. Reading, writing and skipping use it up from the front, and
 /// stop short at its end.
@@ -64,8 +64,15 @@ impl<'a> GuestBytes<'a> {
     }
 
     /// Takes up to `count` bytes, and passes `visit` each piece with the count of bytes before it.
-    #[inline]
+    #[inline(always)]
     fn consume(&mut self, count: usize, mut visit: impl FnMut(usize, *mut u8, usize)) -> usize {
+        // The usual case. Kept apart, it lets a copy of a known size become a few moves.
+        if count <= self.current.iov_len.min(self.len) && count > 0 {
+            visit(0, self.current.iov_base.cast(), count);
+            advance(&mut self.current, count);
+            self.len -= count;
+            return count;
+        }
         let mut done = 0;
         while let Some(piece) = self.next_piece(count - done) {
             visit(done, piece.iov_base.cast(), piece.iov_len);
@@ -88,7 +95,7 @@ impl<'a> GuestBytes<'a> {
     }
 
     /// Copies to private memory, and returns how many bytes there were.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, private: &mut [u8]) -> usize {
         let count = self.consume(private.len(), |at, guest, len| {
             // SAFETY: the piece is mapped, and `consume` keeps `at + len` within `private`.
@@ -100,12 +107,25 @@ impl<'a> GuestBytes<'a> {
     }
 
     /// Copies from private memory, and returns how many bytes there was room for.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, private: &[u8]) -> usize {
         self.consume(private.len(), |at, guest, len| {
             // SAFETY: the piece is mapped, and `consume` keeps `at + len` within `private`.
             unsafe { ptr::copy_nonoverlapping(private.as_ptr().add(at), guest, len) }
         })
+    }
+
+    /// Like `write`, but leaves bytes alone that are right already. Their cache line then need not
+    /// move to this core and back.
+    #[inline(always)]
+    pub fn refresh<const N: usize>(&mut self, private: &[u8; N]) {
+        let mut present = [0; N];
+        let mut rest = *self;
+        if rest.read(&mut present) == N && present == *private {
+            *self = rest;
+        } else {
+            self.write(private);
+        }
     }
 
     /// Copies straight from other guest memory.
@@ -139,14 +159,21 @@ impl<'a> GuestBytes<'a> {
         Some(usize::try_from(sent).map_err(|_| io::Error::last_os_error()))
     }
 
-    /// Starts to fetch up to `count` bytes of the first buffer into the cache.
+    /// Starts to fetch the first `count` bytes, as far as they are in the first buffer.
     #[inline]
     pub fn prefetch(&self, count: usize) {
-        let start = self.current.iov_base.cast::<u8>();
-        let lead = start.addr() % CACHE_LINE;
-        for offset in (0..lead + count.min(self.current.iov_len)).step_by(CACHE_LINE) {
-            prefetch(start.wrapping_add(offset).wrapping_sub(lead));
+        let start = self.current.iov_base.addr();
+        let mut line = start & !(CACHE_LINE - 1);
+        while line < start + count.min(self.current.iov_len) {
+            prefetch::for_reading(self.current.iov_base.with_addr(line).cast());
+            line += CACHE_LINE;
         }
+    }
+
+    /// Starts to take over the cache line at `offset` in the first buffer.
+    #[inline]
+    pub fn prefetch_for_writing(&self, offset: usize) {
+        prefetch::for_writing(self.current.iov_base.wrapping_byte_add(offset).cast());
     }
 }
 
@@ -154,15 +181,4 @@ impl<'a> GuestBytes<'a> {
 pub(crate) fn advance(segment: &mut iovec, count: usize) {
     segment.iov_base = segment.iov_base.wrapping_byte_add(count);
     segment.iov_len -= count;
-}
-
-#[inline]
-fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint, and never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }

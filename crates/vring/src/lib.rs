@@ -10,6 +10,7 @@ mod error;
 mod lease;
 mod mapping;
 mod memory;
+mod prefetch;
 mod queue;
 mod split;
 mod truncation;

@@ -131,6 +131,10 @@ impl SplitQueue {
 
     fn walk(&mut self, count: usize) -> Result<usize, RingError> {
         self.forget_taken();
+        for offset in 0..count as u16 {
+            self.ring.prefetch_chain(self.next_walk.wrapping_add(offset));
+        }
+        self.ring.prefetch_used(self.next_used, count as u16);
         let mut added = 0;
         while added < count && self.walker.segments.len() < MAX_WINDOW_SEGMENTS {
             match self.walker.walk(&self.ring, self.ring.available_head(self.next_walk)) {
@@ -164,14 +168,24 @@ impl SplitQueue {
     }
 
     /// The chain at `index` in the window.
-    #[inline]
+    #[inline(always)]
     pub fn chain(&self, index: usize) -> Option<Chain<'_>> {
-        let chain = self.chains.get(self.front + index)?;
-        Some(Chain {
+        self.chains.get(self.front + index).map(|chain| self.view(chain))
+    }
+
+    /// The chains of the window, from the one at `index` on.
+    #[inline]
+    pub fn chains(&self, index: usize) -> impl Iterator<Item = Chain<'_>> {
+        self.chains.iter().skip(self.front + index).map(|chain| self.view(chain))
+    }
+
+    #[inline(always)]
+    fn view(&self, chain: &Walked) -> Chain<'_> {
+        Chain {
             head: chain.head,
             readable: self.bytes(chain.start..chain.writable_start, chain.readable_len as usize),
             writable: self.bytes(chain.writable_start..chain.end, chain.writable_len as usize),
-        })
+        }
     }
 
     /// The first `count` chains as one run. `None` if there are fewer, or one is partly readable.
@@ -184,9 +198,14 @@ impl SplitQueue {
         Some(self.bytes(run.first()?.start..run.last()?.end, len))
     }
 
-    #[inline]
+    #[inline(always)]
     fn bytes(&self, segments: Range<u32>, len: usize) -> GuestBytes<'_> {
-        let segments = &self.walker.segments[segments.start as usize..segments.end as usize];
+        // With no panic in it, the compiler drops the half of a chain that a caller ignores.
+        let segments = self
+            .walker
+            .segments
+            .get(segments.start as usize..segments.end as usize)
+            .unwrap_or_default();
         // SAFETY: the walker resolved every segment in this ring's memory.
         unsafe { GuestBytes::new(self.ring.memory(), segments, len) }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32};
 
-use crate::{GuestMemory, RingError};
+use crate::{GuestMemory, RingError, prefetch};
 
 const MAX_SIZE: u32 = 32768;
 pub(crate) const DESCRIPTOR_LEN: u32 = 16;
@@ -108,6 +108,22 @@ impl SplitRing {
         let offset = usize::from(index) * DESCRIPTOR_LEN as usize;
         // SAFETY: `new` resolved a table of `size` entries.
         (index < self.size).then(|| unsafe { Descriptor::read(self.descriptors.add(offset)) })
+    }
+
+    /// Starts to fetch the first descriptor of the chain at `position`.
+    #[inline]
+    pub(crate) fn prefetch_chain(&self, position: u16) {
+        let index = self.slot(self.available_head(position));
+        prefetch::for_reading(self.descriptors.wrapping_add(index * DESCRIPTOR_LEN as usize));
+    }
+
+    /// Starts to take over the used elements from `position` on.
+    #[inline]
+    pub(crate) fn prefetch_used(&self, position: u16, count: u16) {
+        for offset in (0..count).step_by(prefetch::CACHE_LINE / 8) {
+            let word = 2 + 4 * self.slot(position.wrapping_add(offset));
+            prefetch::for_writing(self.used.wrapping_add(word).cast());
+        }
     }
 
     #[inline]

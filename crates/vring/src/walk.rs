@@ -38,7 +38,7 @@ impl Walker {
     }
 
     /// Appends the buffers of the chain at `head` to `segments`, or nothing if it is malformed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn walk(&mut self, ring: &SplitRing, head: u16) -> Result<Walked, RingError> {
         let start = self.segments.len() as u32;
         let mut chain =
@@ -48,7 +48,7 @@ impl Walker {
         Ok(chain)
     }
 
-    #[inline]
+    #[inline(always)]
     fn follow_ring(&mut self, ring: &SplitRing, chain: &mut Walked) -> Result<(), RingError> {
         let table_len = u32::from(ring.size());
         let limit = table_len.min(MAX_CHAIN_LEN);
@@ -58,7 +58,8 @@ impl Walker {
                 ring.descriptor(index).ok_or(RingError::IndexOutOfRange { index, table_len })?;
             chain.ring_entries += 1;
             if descriptor.has(VRING_DESC_F_INDIRECT) {
-                return self.follow_table(ring.memory(), descriptor, chain);
+                *chain = self.follow_table(ring.memory(), descriptor, *chain)?;
+                return Ok(());
             }
             self.append(ring.memory(), descriptor, chain)?;
             if !descriptor.has(VRING_DESC_F_NEXT) {
@@ -69,12 +70,14 @@ impl Walker {
         Err(RingError::ChainTooLong(limit))
     }
 
+    /// Takes the chain by value, so that the caller can keep it in registers.
+    #[inline(never)]
     fn follow_table(
         &mut self,
         memory: &GuestMemory,
         table: Descriptor,
-        chain: &mut Walked,
-    ) -> Result<(), RingError> {
+        mut chain: Walked,
+    ) -> Result<Walked, RingError> {
         if !self.allow_indirect || table.has(VRING_DESC_F_NEXT) {
             return Err(RingError::MisplacedIndirect);
         }
@@ -101,9 +104,9 @@ impl Walker {
             if descriptor.has(VRING_DESC_F_INDIRECT) {
                 return Err(RingError::MisplacedIndirect);
             }
-            self.append(memory, descriptor, chain)?;
+            self.append(memory, descriptor, &mut chain)?;
             if !descriptor.has(VRING_DESC_F_NEXT) {
-                return Ok(());
+                return Ok(chain);
             }
             index = descriptor.next;
         }

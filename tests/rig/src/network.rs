@@ -22,7 +22,7 @@ impl Network {
     pub fn enter() -> Self {
         // SAFETY: only unsharing the file table is unsafe.
         let entered = unsafe { unshare_unsafe(UnshareFlags::NEWNET) };
-        entered.expect("a network namespace takes root; `make test` and `make demo` use sudo");
+        entered.expect("a network namespace takes root; the make targets use sudo");
         Self(())
     }
 
