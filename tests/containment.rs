@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use gangway_pmd::{Buffer, Connection};
+use gangway_pmd::Buffer;
 use gangway_rig::PATIENCE;
 use vhost::VhostBackend;
+use vhost::vhost_user::{VhostUserFrontend, VhostUserProtocolFeatures};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 use virtio_bindings::virtio_config::VIRTIO_F_ACCESS_PLATFORM;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
@@ -108,10 +109,13 @@ fn memory_that_shrinks_costs_only_its_own_device() {
 #[test]
 fn a_viommu_and_too_many_queues_are_refused_with_the_fix() {
     let host = Host::start(TWO_DISKS);
-    assert!(
-        Connection::open(&host.path("bad.sock"), &[VIRTIO_F_ACCESS_PLATFORM], &guest_memory())
-            .is_err()
-    );
+    // With no channel for IOTLB misses, as under cloud-hypervisor, the bit implies no vIOMMU.
+    let mut disk = Disk::connect_with(&host, "bad.sock", &[VIRTIO_F_ACCESS_PLATFORM], 8, 0);
+    assert_eq!(disk.read(0, 512).unwrap(), image()[..512]);
+    let mut frontend = disk.connection.frontend;
+    let protocol = VhostUserProtocolFeatures::REPLY_ACK | VhostUserProtocolFeatures::BACKEND_REQ;
+    frontend.set_protocol_features(protocol).unwrap();
+    assert!(frontend.set_features(1 << VIRTIO_F_ACCESS_PLATFORM).is_err());
     host.wait_for_log("remove the vIOMMU");
     assert!(Disk::connect(&host, "bad.sock").connection.add_queue(2, 8, 0).is_err());
     host.wait_for_log("raise queues=");

@@ -129,6 +129,16 @@ fn two_guests_talk_though_one_has_no_offloads() {
 }
 
 #[test]
+fn merged_frames_reach_a_guest_that_has_no_mergeable_buffers() {
+    let (network, host) = with_uplink("--net socket=net.sock");
+    network.forbid_large_frames("tap0");
+    let config = GuestConfig { net_properties: ",mrg_rxbuf=off", ..NET };
+    network.download(&mut Guest::boot(host.directory.path(), config), HOST_V4, 8 * MIB);
+    assert!(host.counter("net", "merged_segments") > 0);
+    assert_eq!(host.counter("net", "rx_dropped_unfit"), 0);
+}
+
+#[test]
 fn a_device_behind_a_viommu_is_refused_by_name() {
     let host = Host::start("--blk socket=disk.sock,path=disk.img");
     let config =

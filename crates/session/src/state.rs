@@ -83,8 +83,10 @@ impl<'a> Session<'a> {
         if let extra @ 1.. = features.0 & !self.offered_features() {
             return Err(Refusal::UnofferedFeatures(extra));
         }
-        // QEMU clears this bit unless addresses need a vIOMMU's translation.
-        if features.has(VIRTIO_F_ACCESS_PLATFORM) {
+        // QEMU clears this bit unless addresses need a vIOMMU's translation, which we would have to
+        // ask for over BACKEND_REQ. cloud-hypervisor leaves it set for a confidential VM, but has
+        // no such channel and uses guest-physical addresses.
+        if features.has(VIRTIO_F_ACCESS_PLATFORM) && self.protocol.contains(Protocol::BACKEND_REQ) {
             return Err(Refusal::BehindIommu);
         }
         // QEMU repeats the message for each queue pair, while the earlier ones run.
