@@ -10,6 +10,7 @@ mod offloads;
 mod polling;
 mod qemu;
 mod receive;
+mod scribble;
 mod support;
 mod switch;
 mod tap;
