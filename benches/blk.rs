@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gangway_rig::{BlkClient, BlkRequest, Process, command, random_bytes, wait_until};
 
-use crate::rounds::{Contender, Outcome, compare};
+use crate::rounds::{Contender, compare};
 use crate::{Bench, MEASURE, WARM_UP};
 
 const IMAGE_LEN: usize = 256 << 20;
@@ -16,7 +16,7 @@ const BLOCK_LEN: usize = 4096;
 const DEPTH: usize = 32;
 
 /// Reads an image in a directory under `parent`, all of which is in memory.
-pub fn random_reads(bench: &Bench, parent: &str) -> Outcome {
+pub fn random_reads(bench: &Bench, parent: &str) -> String {
     let directory = tempfile::tempdir_in(parent).expect("no room for an image");
     let directory = directory.path();
     let (path, image) = (directory.join("disk.img"), random_bytes(1, IMAGE_LEN));

@@ -2,6 +2,7 @@
 //! An argument picks the cases whose names contain it.
 
 mod blk;
+mod idle;
 mod net;
 mod rounds;
 
@@ -32,15 +33,17 @@ impl Bench {
     }
 }
 
-type Case = (&'static str, fn(&Bench) -> rounds::Outcome);
+/// A name, and a function that measures and returns the lines of its result.
+type Case = (&'static str, fn(&Bench) -> String);
 
-const CASES: [Case; 4] = [
+const CASES: [Case; 5] = [
     ("blk: 4 KiB random reads, depth 32, tmpfs", |bench| blk::random_reads(bench, "/dev/shm")),
     ("blk: 4 KiB random reads, depth 32, cached file", |bench| {
         blk::random_reads(bench, "/var/tmp")
     }),
     ("net: port to port, 64 B", |bench| net::port_to_port(bench, 64)),
     ("net: port to port, 1500 B", |bench| net::port_to_port(bench, 1500)),
+    ("idle: three connected devices", idle::three_devices),
 ];
 
 fn main() {

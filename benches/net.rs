@@ -6,7 +6,7 @@ use std::thread::sleep;
 
 use gangway_rig::{Pages, Process, VirtioUser, testpmd};
 
-use crate::rounds::{Contender, Outcome, compare};
+use crate::rounds::{Contender, compare};
 use crate::{Bench, MEASURE, WARM_UP};
 
 const SOCKETS: [&str; 2] = ["a.sock", "b.sock"];
@@ -14,7 +14,7 @@ const HUGE_PAGES: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
 /// For the client and the peer, 256 MiB each.
 const HUGE_PAGES_NEEDED: u64 = 256;
 
-pub fn port_to_port(bench: &Bench, frame_len: usize) -> Outcome {
+pub fn port_to_port(bench: &Bench, frame_len: usize) -> String {
     let _pages = HugePages::reserve();
     let ours = || {
         let directory = tempfile::tempdir().expect("no temporary directory");

@@ -10,14 +10,14 @@ pub struct Contender<'a> {
     pub measure: Box<dyn Fn() -> f64 + 'a>,
 }
 
-pub struct Outcome {
+struct Outcome {
     unit: &'static str,
     /// Each contender's rate in each round. Ours comes first.
     rates: Vec<(String, Vec<f64>)>,
 }
 
-/// `contenders` are ours and then the peer's, which may come in several settings.
-pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> Outcome {
+/// `contenders` are ours and then the peer's, which may come in several settings. Returns a table.
+pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> String {
     let mut rates: Vec<_> =
         contenders.iter().map(|contender| (contender.name.clone(), Vec::new())).collect();
     for round in 0..ROUNDS {
@@ -32,7 +32,7 @@ pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> Outcome {
             rates[index].1.push(rate);
         }
     }
-    Outcome { unit, rates }
+    Outcome { unit, rates }.to_string()
 }
 
 struct Spread {
