@@ -129,18 +129,14 @@ impl RequestQueue {
                 if let Some(backing) = &self.disk.store.backing {
                     let mut transfer = self.spare.pop().unwrap_or_else(|| {
                         self.slots.push(Slot { ticket, status: Lease::default() });
-                        Transfer::new(
-                            Arc::clone(&backing.file),
-                            backing.direct,
-                            self.slots.len() - 1,
-                        )
+                        backing.new_transfer(self.slots.len() - 1)
                     });
                     let slot = &mut self.slots[transfer.tag];
                     slot.ticket = ticket;
                     slot.status.hold(status);
                     transfer.begin(operation, offset, data);
                     self.queue.ring.take();
-                    self.transferred(transfer);
+                    self.progress(transfer);
                     return Ok(());
                 }
                 Status::Ok
@@ -152,6 +148,28 @@ impl RequestQueue {
         Ok(())
     }
 
+    /// Readies the next step of a transfer or, if it has none left, answers its request.
+    #[inline]
+    fn progress(&mut self, transfer: Box<Transfer>) {
+        let Some(mut outcome) = transfer.outcome() else {
+            return self.ready.push_back(transfer);
+        };
+        let Slot { ticket, status } = &self.slots[transfer.tag];
+        if ticket.operation == Some(Operation::Sync) {
+            outcome = self.disk.store.vet_sync(outcome);
+        }
+        let outcome = match outcome {
+            Ok(()) => Status::Ok,
+            Err(error) => {
+                self.disk.status.warn(format_args!("I/O failed: {error}"));
+                Status::IoError
+            }
+        };
+        let written = ticket.close(outcome, status.bytes(), &mut self.tally);
+        self.queue.ring.complete(ticket.head, written);
+        self.spare.push(transfer);
+    }
+
     fn step_ready(&mut self, cx: &mut Context<'_>) -> bool {
         let inline = self.disk.store.backing.as_ref().is_some_and(|backing| backing.in_memory);
         let count = self.ready.len();
@@ -161,7 +179,7 @@ impl RequestQueue {
             started += transfer.step_len();
             if inline {
                 transfer.step_inline();
-                self.transferred(transfer);
+                self.progress(transfer);
             } else {
                 cx.submit(transfer);
             }
@@ -194,25 +212,8 @@ impl Task for RequestQueue {
         self.queue.count_kicks();
     }
 
-    #[inline]
     fn transferred(&mut self, transfer: Box<Transfer>) {
-        let Some(mut outcome) = transfer.outcome() else {
-            return self.ready.push_back(transfer);
-        };
-        let Slot { ticket, status } = &self.slots[transfer.tag];
-        if ticket.operation == Some(Operation::Sync) {
-            outcome = self.disk.store.vet_sync(outcome);
-        }
-        let outcome = match outcome {
-            Ok(()) => Status::Ok,
-            Err(error) => {
-                self.disk.status.warn(format_args!("I/O failed: {error}"));
-                Status::IoError
-            }
-        };
-        let written = ticket.close(outcome, status.bytes(), &mut self.tally);
-        self.queue.ring.complete(ticket.head, written);
-        self.spare.push(transfer);
+        self.progress(transfer);
     }
 
     fn wind_down(&mut self) -> bool {

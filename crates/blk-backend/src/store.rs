@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use gangway_poll::SECTOR_LEN;
+use gangway_poll::{SECTOR_LEN, Transfer};
 use rustix::fs::{AtFlags, OFlags, StatxFlags};
 
 #[derive(Debug, thiserror::Error)]
@@ -41,8 +41,8 @@ pub struct Store {
 }
 
 pub(crate) struct Backing {
-    pub(crate) file: Arc<File>,
-    pub(crate) direct: bool,
+    file: Arc<File>,
+    direct: bool,
     /// On tmpfs, io_uring gives each request to a helper thread, at half the speed of a plain call.
     pub(crate) in_memory: bool,
 }
@@ -83,6 +83,10 @@ impl Store {
 }
 
 impl Backing {
+    pub(crate) fn new_transfer(&self, tag: usize) -> Box<Transfer> {
+        Transfer::new(Arc::clone(&self.file), self.direct, tag)
+    }
+
     fn open(path: &Path, direct: Option<bool>, read_only: bool) -> Result<(Self, u64), Cause> {
         // Checked first, because opening a FIFO would wait for its other end.
         let kind = path.metadata()?.file_type();

@@ -56,17 +56,16 @@ fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
 
     let (report, started) = mpsc::channel();
     thread::Builder::new().name(format!("poller-{cpu}")).spawn(move || {
-        let reactor = prepare_thread(cpu, &helper_cpus);
-        let (reactor, failure) = match reactor {
-            Ok(reactor) => (Some(reactor), None),
-            Err(error) => (None, Some(error)),
-        };
-        report.send(failure).expect("`spawn` is waiting");
-        if let Some(reactor) = reactor {
-            Worker::run(reactor, &inbox, &doorbell);
+        let report = |outcome| report.send(outcome).expect("`spawn` is waiting");
+        match prepare_thread(cpu, &helper_cpus) {
+            Ok(reactor) => {
+                report(Ok(()));
+                Worker::run(reactor, &inbox, &doorbell);
+            }
+            Err(error) => report(Err(error)),
         }
     })?;
-    started.recv().expect("a poller reports its start").map_or(Ok(poller), Err)
+    started.recv().expect("a poller reports its start").map(|()| poller)
 }
 
 fn prepare_thread(cpu: usize, helper_cpus: &[usize]) -> Result<Reactor, StartError> {

@@ -22,4 +22,3 @@ pub use lease::Lease;
 pub use memory::{GuestMemory, MAX_REGIONS, RegionLayout};
 pub use queue::{Chain, RingFeatures, SplitQueue};
 pub use split::RingLayout;
-pub use walk::MAX_CHAIN_LEN;

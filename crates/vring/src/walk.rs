@@ -9,7 +9,7 @@ use crate::split::{DESCRIPTOR_LEN, Descriptor, SplitRing};
 use crate::{GuestMemory, RingError};
 
 /// The most buffers in one chain: QEMU's 1,024, plus a block request's header and status.
-pub const MAX_CHAIN_LEN: u32 = 1026;
+const MAX_CHAIN_LEN: u32 = 1026;
 
 /// A chain that passed every check. Its buffers are in `Walker::segments`, readable ones first.
 #[derive(Clone, Copy, Default)]
