@@ -56,7 +56,8 @@ fn start_peer(bench: &Bench, directory: &Path, setting: &str) -> Process {
     let arguments = format!(
         "--cpu-list {} qemu-storage-daemon --pidfile peer.pid --object iothread,id=io,poll-max-ns=1000000 \
          --blockdev driver=file,node-name=disk,filename=disk.img,{setting} \
-         --export type=vhost-user-blk,id=export,node-name=disk,addr.type=unix,addr.path=peer.sock,writable=on,iothread=io",
+         --export type=vhost-user-blk,id=export,node-name=disk,addr.type=unix,\
+         addr.path=peer.sock,writable=on,iothread=io",
         bench.backend_cpu
     );
     let mut peer = Process::spawn(command("taskset", &arguments), directory, "qemu-storage-daemon");

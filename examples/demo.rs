@@ -19,7 +19,8 @@ fn main() -> io::Result<()> {
     let accelerator = step("Trying whether KVM boots a guest", accelerator);
     File::create(directory.path().join("disk.img"))?.set_len((DISK_MIB << 20) as u64)?;
     let mut daemon = step("Starting gangway in a network namespace of its own", || {
-        let devices = "--blk socket=disk.sock,path=disk.img --net socket=net.sock,mac=52:54:00:00:00:02 --uplink tap=tap0";
+        let devices = "--blk socket=disk.sock,path=disk.img --uplink tap=tap0 \
+                       --net socket=net.sock,mac=52:54:00:00:00:02";
         Daemon::start(&binary, directory.path(), devices)
     });
     network.configure("tap0");

@@ -26,7 +26,8 @@ fn assert_no_faults(host: &Host) {
 #[test]
 fn disks_and_the_network_work_before_and_after_a_reboot() {
     let (network, host) = with_uplink(
-        "--blk socket=large.sock,path=large.img,serial=the-serial --blk socket=small.sock,path=disk.img,direct=off \
+        "--blk socket=large.sock,path=large.img,serial=the-serial \
+         --blk socket=small.sock,path=disk.img,direct=off \
          --net socket=net.sock,mac=52:54:00:00:00:02",
     );
     let mut guest = Guest::boot(
@@ -98,7 +99,8 @@ fn two_guests_talk_though_one_has_no_offloads() {
     let host = Host::start(
         "--net socket=net.sock,mac=52:54:00:00:00:02 --net socket=bare.sock,mac=52:54:00:00:00:03",
     );
-    let net_properties = ",mrg_rxbuf=off,event_idx=off,indirect_desc=off,csum=off,host_tso4=off,host_tso6=off,host_ecn=off,\
+    let net_properties = ",mrg_rxbuf=off,event_idx=off,indirect_desc=off,\
+                          csum=off,host_tso4=off,host_tso6=off,host_ecn=off,\
                           guest_csum=off,guest_tso4=off,guest_tso6=off,guest_ecn=off";
     let bare = GuestConfig { number: 3, net: Some("bare.sock"), net_properties, ..NET };
     let mut guests = [NET, bare].map(|config| Guest::boot(host.directory.path(), config));
@@ -110,7 +112,8 @@ fn two_guests_talk_though_one_has_no_offloads() {
     ]) {
         let sent = guests[from].make_data(4 * MIB);
         guests[from].qemu.say(&format!("nc -l -p {port} -e cat /tmp/data"));
-        let received = guests[to].run(&format!("until nc {address} {port} >/tmp/data 2>/dev/null; do sleep 0.1; done; sha256sum </tmp/data"));
+        guests[to].run(&format!("until nc {address} {port} >/tmp/data; do sleep 0.1; done"));
+        let received = guests[to].run("sha256sum </tmp/data");
         guests[from].finish();
         assert_eq!(received, sent);
     }

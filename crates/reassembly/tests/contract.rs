@@ -360,7 +360,11 @@ fn by_flow(frames: Vec<Vec<u8>>) -> HashMap<u32, Vec<Vec<u8>>> {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
     fn every_flow_comes_out_as_it_went_in(
@@ -376,8 +380,10 @@ proptest! {
             1..300,
         ),
     ) {
-        let mut flows: Vec<_> = (0..flow_count).map(|port| Segment { port, ..Segment::first(port % 2 == 1, (port % 3) as u8, 0) }).collect();
-        let (mut coalescer, mut delivered, mut sent, mut now) = (Coalescer::new(true, true), Vec::new(), Vec::new(), Instant::now());
+        let first = |port| Segment { port, ..Segment::first(port % 2 == 1, (port % 3) as u8, 0) };
+        let mut flows: Vec<_> = (0..flow_count).map(first).collect();
+        let (mut coalescer, mut now) = (Coalescer::new(true, true), Instant::now());
+        let (mut sent, mut delivered) = (Vec::new(), Vec::new());
         for (flow, len, psh, oddity, pause) in steps {
             let flow = &mut flows[usize::from(flow % flow_count)];
             // With no payload, the flipped bit would land in the header's options.

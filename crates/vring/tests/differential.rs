@@ -265,7 +265,8 @@ fn wild_descriptor() -> impl Strategy<Value = Raw> {
     let len = prop_oneof![12 => 0..200u32, 1 => 0..0x3000u32, 1 => u32::MAX - 64..];
     let next = prop_oneof![12 => 0..8u16, 1 => any::<u16>()];
     let buffer = (address, len, 0..4u16, next.clone());
-    let table_len = prop_oneof![6 => (0..9u32).prop_map(|entries| 16 * entries), 1 => 0..128u32, 1 => Just(16 << 16)];
+    let whole_entries = (0..9u32).prop_map(|entries| 16 * entries);
+    let table_len = prop_oneof![6 => whole_entries, 1 => 0..128u32, 1 => Just(16 << 16)];
     let table = (
         prop_oneof![9 => Just(TABLES), 1 => Just(HOLE)],
         table_len,

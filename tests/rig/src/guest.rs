@@ -105,8 +105,9 @@ impl Guest {
 fn fio(disk: &str, mib: usize) -> String {
     let half = mib / 2;
     format!(
-        "fio --name=check --filename=/dev/{disk} --ioengine=libaio --direct=1 --iodepth=32 --bsrange=4k-128k \
-         --numjobs=2 --cpus_allowed=0-1 --cpus_allowed_policy=split --size={half}M --offset_increment={half}M \
+        "fio --name=check --filename=/dev/{disk} --ioengine=libaio --direct=1 --iodepth=32 \
+         --bsrange=4k-128k --numjobs=2 --cpus_allowed=0-1 --cpus_allowed_policy=split \
+         --size={half}M --offset_increment={half}M \
          --fsync=100 --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output-format=terse"
     )
 }
@@ -132,15 +133,16 @@ pub fn accelerator() -> &'static str {
 
 fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Process {
     let mut arguments = format!(
-        "-machine q35,memory-backend=ram -accel {accelerator} -cpu max -smp 2 -m 768M -nodefaults -display none \
-         -object memory-backend-memfd,id=ram,size=768M,share=on \
+        "-machine q35,memory-backend=ram -accel {accelerator} -cpu max -smp 2 -m 768M \
+         -nodefaults -display none -object memory-backend-memfd,id=ram,size=768M,share=on \
          -chardev file,id=console,path=/dev/stderr,append=on -serial chardev:console -serial stdio {}",
         config.machine
     );
     let confidential = "iommu_platform=on,disable-legacy=on";
     for (index, socket) in config.disks.iter().enumerate() {
         arguments += &format!(
-            " -chardev socket,id=disk{index},path={socket} -device vhost-user-blk-pci,chardev=disk{index},{confidential}"
+            " -chardev socket,id=disk{index},path={socket} \
+             -device vhost-user-blk-pci,chardev=disk{index},{confidential}"
         );
     }
     if let Some(socket) = config.net {
