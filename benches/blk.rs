@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gangway_rig::{BlkClient, BlkRequest, Process, command, random_bytes, wait_until};
+use gangway_rig::{BlkClient, BlkRequest, Process, command, random_bytes};
 
 use crate::rounds::{Contender, compare};
 use crate::{Bench, MEASURE, WARM_UP};
@@ -61,10 +61,7 @@ fn start_peer(bench: &Bench, directory: &Path, setting: &str) -> Process {
         bench.backend_cpu
     );
     let mut peer = Process::spawn(command("taskset", &arguments), directory, "qemu-storage-daemon");
-    wait_until("qemu-storage-daemon is ready", || {
-        assert!(!peer.has_exited(), "qemu-storage-daemon did not start");
-        directory.join("peer.pid").exists()
-    });
+    peer.wait_until_ready(|_| directory.join("peer.pid").exists());
     peer
 }
 

@@ -54,7 +54,7 @@ fn load(bench: &Bench, directory: &Path, frame_len: usize) -> f64 {
     let options = "queue_size=256,packed_vq=0,mrg_rxbuf=1,in_order=0";
     let arguments = format!("--rxd=256 --txd=256 --txpkts={frame_len}");
     let mut client = VirtioUser::start(testpmd, directory, SOCKETS, options, &arguments);
-    // The peer drops frames until it has noticed the link, and lost frames are never replaced.
+    // Lost frames are never replaced, so let the backend settle before the first are sent.
     sleep(WARM_UP);
     client.circulate();
     sleep(WARM_UP);
@@ -65,7 +65,7 @@ fn load(bench: &Bench, directory: &Path, frame_len: usize) -> f64 {
     (after - before) as f64 / (end - start).as_secs_f64() / 1e6
 }
 
-/// DPDK is slower without huge pages. Those that we add are given back.
+/// DPDK gets the huge pages that it is made for. Those that we add are given back.
 struct HugePages {
     total_before: u64,
 }

@@ -10,12 +10,6 @@ pub struct Contender<'a> {
     pub measure: Box<dyn Fn() -> f64 + 'a>,
 }
 
-struct Outcome {
-    unit: &'static str,
-    /// Each contender's rate in each round. Ours comes first.
-    rates: Vec<(String, Vec<f64>)>,
-}
-
 /// `contenders` are ours and then the peer's, which may come in several settings. Returns a table.
 pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> String {
     let mut rates: Vec<_> =
@@ -32,7 +26,23 @@ pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> String {
             rates[index].1.push(rate);
         }
     }
-    Outcome { unit, rates }.to_string()
+    table(unit, &rates)
+}
+
+/// `rates` has each contender's rate in each round. Ours comes first.
+fn table(unit: &str, rates: &[(String, Vec<f64>)]) -> String {
+    let mut text = String::new();
+    for (name, rates) in rates {
+        text += &format!("  {name:<52}{} {unit}\n", Spread::of(rates));
+    }
+    let median = |rates: &[f64]| Spread::of(rates).median;
+    let (_, best) = rates[1..]
+        .iter()
+        .max_by(|a, b| median(&a.1).total_cmp(&median(&b.1)))
+        .expect("there is a peer");
+    let ratios: Vec<f64> =
+        rates[0].1.iter().zip(best).map(|(ours, theirs)| ours / theirs).collect();
+    text + &format!("  {:<52}{}\n", "ratio to the peer's best, round by round", Spread::of(&ratios))
 }
 
 struct Spread {
@@ -56,21 +66,5 @@ impl Spread {
 impl fmt::Display for Spread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:>8.2}  ({:.2} to {:.2})", self.median, self.lowest, self.highest)
-    }
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (name, rates) in &self.rates {
-            writeln!(f, "  {name:<52}{} {}", Spread::of(rates), self.unit)?;
-        }
-        let median = |rates: &[f64]| Spread::of(rates).median;
-        let (_, best) = self.rates[1..]
-            .iter()
-            .max_by(|a, b| median(&a.1).total_cmp(&median(&b.1)))
-            .expect("there is a peer");
-        let ratios: Vec<f64> =
-            self.rates[0].1.iter().zip(best).map(|(ours, theirs)| ours / theirs).collect();
-        writeln!(f, "  {:<52}{}", "ratio to the peer's best, round by round", Spread::of(&ratios))
     }
 }

@@ -4,21 +4,10 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 
-use gangway_rig::{Process, command, run, wait_until};
+use gangway_rig::{command, run};
 
 use crate::support::*;
-
-/// Checks that the daemon refuses `arguments` with one line that contains `cause`.
-#[track_caller]
-pub fn assert_refused(directory: &Path, arguments: &str, cause: &str) {
-    let mut process = Process::spawn(command(BINARY, arguments), directory, "refused");
-    wait_until("the daemon exits", || process.has_exited() || process.log().contains("ready;"));
-    let (status, message) = (process.terminate(), process.log());
-    assert!(matches!(status.code(), Some(1 | 2)), "{arguments}: {status}");
-    assert!(message.lines().count() == 1 && message.contains(cause), "{arguments}: {message}");
-}
 
 #[test]
 fn each_mistake_gets_one_line_that_names_it() {

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use gangway_rig::{BlkClient, BlkRequest, command, run};
 
-use crate::cli::assert_refused;
 use crate::support::*;
 
 const SLOTS: usize = 32;

@@ -21,12 +21,9 @@ fn submit_reads(disk: &mut Disk, count: usize) {
 fn vmms_that_leave_in_the_middle_of_io_leave_nothing_behind() {
     let host = Host::start(&format!("{DISK} --net socket=net.sock"));
     let holdings = || {
-        let session_threads = fs::read_dir(host.proc("task")).unwrap().filter(|thread| {
-            fs::read_to_string(thread.as_ref().unwrap().path().join("comm"))
-                .is_ok_and(|name| name == "session\n")
-        });
+        let session_threads = host.threads_named("session").len();
         let mappings = fs::read_to_string(host.proc("maps")).unwrap().matches("memfd:").count();
-        (fs::read_dir(host.proc("fd")).unwrap().count(), session_threads.count(), mappings)
+        (fs::read_dir(host.proc("fd")).unwrap().count(), session_threads, mappings)
     };
     let at_start = holdings();
     for _ in 0..200 {

@@ -9,16 +9,6 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
 use crate::support::*;
 
-/// CPU time is a count of work done, so a busy machine cannot make this fail.
-#[track_caller]
-pub fn assert_idle(daemon: &Daemon) {
-    let before = daemon.cpu_time();
-    std::thread::sleep(Duration::from_secs(2));
-    let used = daemon.cpu_time().saturating_sub(before);
-    assert!(used <= Duration::from_millis(20), "{used:?} of CPU in 2 s");
-    assert!(daemon.resident_kib() <= 32 << 10, "{} KiB", daemon.resident_kib());
-}
-
 #[test]
 fn three_idle_devices_cost_next_to_nothing() {
     let host =
@@ -89,23 +79,14 @@ fn each_poller_is_pinned_and_all_serve_queues() {
         "--poll-cpus {} --blk socket=disk.sock,path=disk.img",
         cpus.join(",")
     ));
-    let poller = |cpu: &str| {
-        let mut threads =
-            fs::read_dir(host.proc("task")).unwrap().map(|thread| thread.unwrap().path());
-        threads
-            .find(|thread| {
-                fs::read_to_string(thread.join("comm"))
-                    .is_ok_and(|name| name.trim() == format!("poller-{cpu}"))
-            })
-            .unwrap()
-    };
     let mut disk = Disk::connect(&host, "disk.sock");
     let mut other_queue = disk.connection.add_queue(1, 8, 0).unwrap();
     for cpu in &cpus {
-        let status = fs::read_to_string(poller(cpu).join("status")).unwrap();
+        let poller = host.threads_named(&format!("poller-{cpu}")).remove(0);
+        let status = fs::read_to_string(poller.join("status")).unwrap();
         assert!(status.contains(&format!("Cpus_allowed_list:\t{cpu}\n")), "{status}");
 
-        let bytes_read = || fs::read_to_string(poller(cpu).join("io")).unwrap();
+        let bytes_read = || fs::read_to_string(poller.join("io")).unwrap();
         let before = bytes_read();
         // A poller reads the kick file of each queue that it owns.
         gangway_rig::wait_until("the poller serves a queue", || {

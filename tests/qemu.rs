@@ -4,7 +4,6 @@ use std::fs::File;
 
 use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, Network};
 
-use crate::polling::assert_idle;
 use crate::support::*;
 
 const MIB: usize = 1 << 20;

@@ -6,8 +6,6 @@ use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use gangway_pmd::Buffer;
 use gangway_rig::{HOST_V4, Network, PATIENCE, random_bytes};
 
-use crate::cli::assert_refused;
-use crate::polling::assert_idle;
 use crate::support::*;
 
 const DEVICES: &str = "--net socket=net.sock --uplink tap=tap0";

@@ -1,3 +1,4 @@
+mod checks;
 mod disk;
 mod frames;
 mod nic;
@@ -6,6 +7,7 @@ use std::fs;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
+pub use checks::*;
 pub use disk::*;
 pub use frames::*;
 use gangway_pmd::SharedMemory;

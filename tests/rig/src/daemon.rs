@@ -31,10 +31,7 @@ impl Daemon {
     fn start_with(mut launcher: Command, binary: &Path, directory: &Path, arguments: &str) -> Self {
         launcher.args(["serve", "--control", "control.sock"]).args(arguments.split_whitespace());
         let mut process = Process::spawn(launcher, directory, "gangway");
-        wait_until("the daemon is ready", || {
-            assert!(!process.has_exited(), "the daemon did not start");
-            process.log().contains("ready")
-        });
+        process.wait_until_ready(|process| process.log().contains("ready"));
         Self { process, binary: binary.to_owned(), directory: directory.to_owned() }
     }
 
@@ -82,11 +79,23 @@ impl Daemon {
         format!("/proc/{}/{name}", self.process.id()).into()
     }
 
+    /// The /proc directories of the daemon's threads.
+    fn threads(&self) -> impl Iterator<Item = PathBuf> {
+        let threads = fs::read_dir(self.proc("task")).expect("the daemon is alive");
+        threads.filter_map(|thread| Some(thread.ok()?.path()))
+    }
+
+    pub fn threads_named(&self, name: &str) -> Vec<PathBuf> {
+        let has_name = |thread: &PathBuf| {
+            fs::read_to_string(thread.join("comm")).is_ok_and(|comm| comm.trim() == name)
+        };
+        self.threads().filter(has_name).collect()
+    }
+
     /// The CPU time of all threads that are alive.
     pub fn cpu_time(&self) -> Duration {
-        let threads = fs::read_dir(self.proc("task")).expect("the daemon is alive");
-        let stats = threads
-            .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        let stats =
+            self.threads().filter_map(|thread| fs::read_to_string(thread.join("schedstat")).ok());
         let nanos: u64 = stats.filter_map(|stat| stat.split(' ').next()?.parse::<u64>().ok()).sum();
         assert!(nanos > 0, "this kernel has no schedstat");
         Duration::from_nanos(nanos)

@@ -84,6 +84,15 @@ impl Process {
         self.child.try_wait().expect("it is our child").is_some()
     }
 
+    /// Waits until `is_ready`, and gives up at once if the process ends first.
+    #[track_caller]
+    pub fn wait_until_ready(&mut self, is_ready: impl Fn(&Self) -> bool) {
+        wait_until(&format!("the process behind {} is ready", self.log.display()), || {
+            assert!(!self.has_exited(), "the process did not start");
+            is_ready(self)
+        });
+    }
+
     pub fn say(&mut self, line: &str) {
         let input = self.child.stdin.as_mut().expect("it was piped");
         writeln!(input, "{line}").expect("the process has stopped reading");
