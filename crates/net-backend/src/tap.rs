@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
+use gangway_reassembly::FrameSource;
 use libc::{c_int, c_short, ifreq};
 use rustix::net::{AddressFamily, SocketType, netdevice, socket};
 
@@ -40,7 +41,7 @@ enum Cause {
 
 pub(crate) struct Tap {
     pub(crate) file: Arc<File>,
-    /// Joins a frame's virtio header and its private part.
+    /// Joins a frame's virtio header and its private part, or all of a very scattered frame.
     prefix: Vec<u8>,
 }
 
@@ -55,13 +56,12 @@ impl Tap {
         self.prefix.clear();
         self.prefix.extend_from_slice(&header::encode(frame.offload, 0));
         self.prefix.extend_from_slice(frame.head);
-        if let Some(&(mut tail)) = frame.tail {
+        if let Some(tail) = frame.tail {
             if let Some(sent) = tail.send_after(&self.prefix, self.file.as_fd()) {
                 return sent.map(drop);
             }
-            let start = self.prefix.len();
-            self.prefix.resize(start + tail.len(), 0);
-            tail.read(&mut self.prefix[start..]);
+            self.prefix.resize(HEADER_LEN + frame.total_len(), 0);
+            frame.copy_out(0, &mut self.prefix[HEADER_LEN..]);
         }
         (&*self.file).write(&self.prefix).map(drop)
     }
