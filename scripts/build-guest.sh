@@ -1,49 +1,46 @@
 #!/usr/bin/env bash
 # Makes the guest that the tests and the demo boot: Debian's stock Linux 6.12, and an initramfs with
-# busybox and fio.
-# Usage: build-guest.sh OUTPUT_DIRECTORY
+# busybox and fio. Each EXTRA is a program for /sbin, or a directory of modules named for their kernel.
+# Usage: build-guest.sh OUTPUT_DIRECTORY [EXTRA]...
 set -euo pipefail
 
-init=$(realpath "$(dirname "$0")/guest-init.sh")
+PATH=$PATH:/usr/sbin:/sbin
+scripts=$(realpath "$(dirname "$0")")
 mkdir -p "$1"
-output=$(realpath "$1")
+output=$1
+shift
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-cd "$work"
+root=$work/root
 
-newest_kernel() {
-    apt-cache pkgnames linux-image-6.12. | grep -e '-cloud-amd64-unsigned$' | sort -V | tail -n 1
+add_program() {
+    local program
+    program=$(command -v "$1")
+    cp "$program" "$root/sbin/"
+    ldd "$program" | grep -o '/[^ ]*' | xargs cp --parents --dereference --target-directory="$root"
 }
 
-download_kernel() {
-    local package
-    package=$(newest_kernel) || return
-    echo "Downloading $package"
-    apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package"
-}
-
-# The package lists may be missing, or name a kernel that the mirror has dropped.
-if ! download_kernel; then
-    if ((EUID == 0)); then apt-get update -qq; else sudo apt-get update -qq; fi
-    download_kernel || {
-        echo "build-guest: apt offers no linux-image-6.12.*-cloud-amd64-unsigned" >&2
-        exit 1
-    }
-fi
-dpkg-deb --extract ./*.deb kernel
+(cd "$work" && "$scripts/download-package.sh" 'linux-image-6\.12\..*-cloud-amd64-unsigned')
+dpkg-deb --extract "$work"/*.deb "$work/kernel"
+stock=$(echo "$work"/kernel/boot/vmlinuz-*)
 
 echo "Building the guest's initramfs"
-mkdir -p root/{bin,dev,modules,proc,sys,tmp}
-install -m 755 "$init" root/init
-cp "$(command -v busybox)" "$(command -v fio)" root/bin/
-ldd root/bin/fio | grep -o '/[^ ]*' | xargs cp --parents --dereference --target-directory=root
-order=0
-for module in virtio_blk failover net_failover virtio_net; do
-    order=$((order + 1))
-    xz --decompress --stdout "$(find kernel -name "$module.ko.xz")" >"root/modules/$order-$module.ko"
+modules=$root/lib/modules/${stock##*/vmlinuz-}
+mkdir -p "$root"/{bin,dev,proc,run,sbin,sys,tmp} "$modules"
+install -m 755 "$scripts/guest-init.sh" "$root/init"
+cp "$(command -v busybox)" "$root/bin/"
+for module in virtio_blk virtio_net net_failover failover \
+    dm-crypt dm-mod aesni-intel crypto_simd cryptd gf128mul algif_skcipher af_alg; do
+    xz --decompress --stdout "$(find "$work/kernel" -name "$module.ko.xz")" >"$modules/$module.ko"
+done
+for extra in fio "$@"; do
+    if [[ -d $extra ]]; then cp --recursive "$extra" "$root/lib/modules/"; else add_program "$extra"; fi
+done
+for release in "$root"/lib/modules/*; do
+    busybox depmod -b "$root" "${release##*/}"
 done
 
-cp kernel/boot/vmlinuz-* "$output/vmlinuz"
+cp "$stock" "$output/vmlinuz"
 # Not compressed, because an emulated CPU is slow to unpack.
-(cd root && find . | cpio --create --format=newc --owner=0:0 --quiet) >initramfs
-mv initramfs "$output/initramfs"
+(cd "$root" && find . | cpio --create --format=newc --owner=0:0 --quiet) >"$work/initramfs"
+mv "$work/initramfs" "$output/initramfs"

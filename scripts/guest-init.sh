@@ -8,9 +8,11 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t tracefs trace /sys/kernel/tracing
 echo 'hist:keys=dev_name:vals=size' >/sys/kernel/tracing/events/swiotlb/swiotlb_bounced/trigger
-for module in /modules/*.ko; do
-    insmod "$module"
-done
+ln -s /bin/busybox /sbin/modprobe
+# A kernel may have either built in.
+modprobe -a virtio_blk virtio_net 2>/dev/null
+# There is no udev for cryptsetup to wait for.
+export DM_DISABLE_UDEV=1
 
 exec 3<>/dev/ttyS1
 stty raw -echo <&3

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that are missing for a job, and says which.
-# Usage: install-packages.sh build|guest|peers|lint...
+# Usage: install-packages.sh build|guest|peers|kernel|series-guest|lint...
 set -euo pipefail
 
 die() {
@@ -48,10 +48,17 @@ for job in "$@"; do
         wanted+=(dpdk-dev "librte-net-vhost$dpdk_abi" "librte-net-virtio$dpdk_abi" mount)
         wanted_qemu+=(qemu-utils)
         ;;
+    kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
+    series-guest) wanted+=(cryptsetup-bin ethtool wireguard-tools) ;;
     lint) wanted+=(shellcheck) ;;
     *) die "unknown job '$job'" ;;
     esac
 done
+
+if [[ $codename == bookworm && " $* " == *" kernel "* ]] && ! apt-cache show linux-source-6.12 &>/dev/null; then
+    as_root apt-get update -qq
+    enable_backports
+fi
 
 missing=() missing_qemu=()
 for package in "${wanted[@]}"; do
