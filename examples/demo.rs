@@ -33,7 +33,7 @@ fn main() -> io::Result<()> {
                 number: 2,
                 disks: &["disk.sock"],
                 net: Some("net.sock"),
-                ..GuestConfig::default()
+                ..GuestConfig::BARE
             };
             Guest::boot(directory.path(), config)
         },

@@ -4,6 +4,7 @@ mod blk;
 mod cli;
 mod containment;
 mod dpdk;
+mod guest_kernel;
 mod libblkio;
 mod life_cycle;
 mod offloads;

@@ -7,8 +7,7 @@ use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, Network};
 use crate::support::*;
 
 const MIB: usize = 1 << 20;
-const NET: GuestConfig =
-    GuestConfig { number: 2, disks: &[], net: Some("net.sock"), net_properties: "", machine: "" };
+const NET: GuestConfig = GuestConfig { net: Some("net.sock"), ..GuestConfig::BARE };
 
 fn with_uplink(devices: &str) -> (Network, Host) {
     let (network, directory) = (Network::enter(), scratch());

@@ -1,4 +1,4 @@
-//! A stock Debian kernel under QEMU, set up like a confidential VM: every buffer is bounced.
+//! Linux under QEMU, set up like a confidential VM: every buffer is bounced.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -9,7 +9,48 @@ use crate::{Process, command};
 const DONE: &str = "@done ";
 const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
 
-#[derive(Clone, Copy, Default)]
+/// Arguments for QEMU, and parameters for the kernel.
+const WHOLE_MEMORY: (&str, &str) = (
+    "-m 768M -object memory-backend-memfd,id=ram,size=768M,share=on -machine memory-backend=ram",
+    "swiotlb=force",
+);
+/// The shared range is a DIMM that the firmware knows nothing of, so the kernel is never placed in it.
+/// A strict boot order keeps the firmware from reading a disk into memory that the daemon cannot see.
+const SPLIT_MEMORY: (&str, &str) = (
+    "-m 768M,slots=1,maxmem=2G -boot strict=on -object memory-backend-memfd,id=shared,size=128M,share=on \
+     -device pc-dimm,memdev=shared,addr=0x100000000",
+    "memmap=128M@4G cvmsim=128M@4G",
+);
+
+#[derive(Clone, Copy)]
+pub enum Image {
+    /// Debian's kernel, with busybox and fio.
+    Stock,
+    /// This and the rest also have the tools that the tests of the kernel patches use.
+    StockWithTools,
+    Patched,
+    /// Patched, with virtio_net, tls and dm-crypt as modules.
+    Modular,
+}
+
+impl Image {
+    fn kernel_and_initramfs(self) -> [PathBuf; 2] {
+        let (directory, kernel) = match self {
+            Self::Stock => ("guest", "vmlinuz"),
+            Self::StockWithTools => ("guest/series", "vmlinuz"),
+            Self::Patched => ("guest/series", "patched"),
+            Self::Modular => ("guest/series", "modular"),
+        };
+        let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(directory);
+        [kernel, "initramfs"].map(|name| {
+            let path = directory.join(name);
+            assert!(path.exists(), "{} is missing; the make targets build it", path.display());
+            path
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct GuestConfig<'a> {
     /// Sets the guest apart: its MAC and its IP addresses end in this number. At least 2.
     pub number: u8,
@@ -20,6 +61,27 @@ pub struct GuestConfig<'a> {
     pub net_properties: &'a str,
     /// Further arguments for QEMU, ahead of the devices.
     pub machine: &'a str,
+    pub cpu: &'a str,
+    pub image: Image,
+    /// Further parameters for the kernel.
+    pub parameters: &'a str,
+    /// Lets the daemon see only the memory that a confidential guest shares. Takes a patched kernel.
+    pub split_memory: bool,
+}
+
+impl GuestConfig<'_> {
+    /// A stock guest with no devices.
+    pub const BARE: Self = Self {
+        number: 2,
+        disks: &[],
+        net: None,
+        net_properties: "",
+        machine: "",
+        cpu: "max",
+        image: Image::Stock,
+        parameters: "",
+        split_memory: false,
+    };
 }
 
 pub struct Guest {
@@ -117,7 +179,7 @@ pub fn accelerator() -> &'static str {
     static CHOICE: OnceLock<&str> = OnceLock::new();
     CHOICE.get_or_init(|| {
         let directory = tempfile::tempdir().expect("no temporary directory");
-        let mut qemu = launch(directory.path(), GuestConfig::default(), "kvm");
+        let mut qemu = launch(directory.path(), GuestConfig::BARE, "kvm");
         let start = Instant::now();
         while start.elapsed() < KVM_BOOT_LIMIT
             && !qemu.has_exited()
@@ -132,11 +194,11 @@ pub fn accelerator() -> &'static str {
 }
 
 fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Process {
+    let (memory, memory_parameters) = if config.split_memory { SPLIT_MEMORY } else { WHOLE_MEMORY };
     let mut arguments = format!(
-        "-machine q35,memory-backend=ram -accel {accelerator} -cpu max -smp 2 -m 768M \
-         -nodefaults -display none -object memory-backend-memfd,id=ram,size=768M,share=on \
+        "-machine q35 -accel {accelerator} -cpu {} -smp 2 {memory} -nodefaults -display none \
          -chardev file,id=console,path=/dev/stderr,append=on -serial chardev:console -serial stdio {}",
-        config.machine
+        config.cpu, config.machine
     );
     let confidential = "iommu_platform=on,disable-legacy=on";
     for (index, socket) in config.disks.iter().enumerate() {
@@ -154,13 +216,11 @@ fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Proce
         );
     }
     let mut qemu = command("qemu-system-x86_64", &arguments);
-    qemu.arg("-kernel").arg(image("vmlinuz")).arg("-initrd").arg(image("initramfs"));
-    qemu.args(["-append", "console=ttyS0 quiet swiotlb=force no_timer_check"]);
+    let [kernel, initramfs] = config.image.kernel_and_initramfs();
+    qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs).arg("-append");
+    qemu.arg(format!(
+        "console=ttyS0 quiet no_timer_check {memory_parameters} {}",
+        config.parameters
+    ));
     Process::spawn(qemu, directory, &format!("guest-{}", config.number))
-}
-
-fn image(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/guest").join(name);
-    assert!(path.exists(), "{} is missing; `make test` and `make demo` build it", path.display());
-    path
 }

@@ -10,7 +10,7 @@ mod process;
 mod testpmd;
 
 pub use daemon::Daemon;
-pub use guest::{Guest, GuestConfig, accelerator};
+pub use guest::{Guest, GuestConfig, Image, accelerator};
 pub use libblkio::{BlkClient, BlkRequest};
 pub use network::{HOST_V4, HOST_V6, Network};
 pub use process::{PATIENCE, Process, command, run, wait_until};

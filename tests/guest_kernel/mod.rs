@@ -1,0 +1,10 @@
+//! The guest kernel patches, in guests with split memory. `make test-guest` builds and runs these.
+
+mod disks;
+mod lab;
+mod pool;
+mod receive;
+mod shared_memory;
+mod tampering;
+mod tls;
+mod tunnels;

@@ -1,0 +1,133 @@
+//! Makes and checks traffic inside a guest. With `--tls`, the guest's kernel does the encryption.
+
+mod kernel;
+mod transfer;
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::thread::{park, sleep};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+use gangway_probe::{Suite, handshake, judge, payload};
+use rustls::Side;
+use transfer::{Spliced, Via, send_payload};
+
+#[derive(Parser)]
+enum Job {
+    /// Writes a payload to standard output.
+    Payload { len: usize },
+    /// Sends a payload, and waits for the peer to close.
+    Send {
+        #[command(flatten)]
+        end: End,
+        len: usize,
+        #[arg(long, default_value = "sendmsg")]
+        via: Via,
+        #[arg(long, default_value_t = 1 << 17)]
+        piece: usize,
+        /// Pause before the last piece.
+        #[arg(long)]
+        pause: bool,
+    },
+    /// Receives a payload, and prints the verdict on it.
+    Receive {
+        #[command(flatten)]
+        end: End,
+        len: usize,
+        #[arg(long)]
+        splice: bool,
+        /// Pause before the first read.
+        #[arg(long)]
+        pause: bool,
+        /// Give up after so many seconds without data.
+        #[arg(long)]
+        timeout: Option<u64>,
+    },
+    /// Keeps a connection open for ESP to travel in, and prints its local port.
+    EspInTcp(End),
+    /// Keeps an XDP program on an interface.
+    Xdp { interface: u32 },
+}
+
+#[derive(Args)]
+struct End {
+    address: SocketAddr,
+    #[arg(long)]
+    listen: bool,
+    #[arg(long)]
+    tls: Option<Suite>,
+}
+
+impl End {
+    fn open(&self) -> Result<TcpStream> {
+        let (stream, side) = if self.listen {
+            (TcpListener::bind(self.address)?.accept()?.0, Side::Server)
+        } else {
+            (connect(self.address)?, Side::Client)
+        };
+        if let Some(suite) = self.tls {
+            kernel::start_ktls(&stream, handshake(&stream, side, suite)?)?;
+        }
+        Ok(stream)
+    }
+}
+
+/// Waits for the peer to listen.
+fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    loop {
+        match TcpStream::connect(address) {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                sleep(Duration::from_millis(20));
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Says so, and waits for a line on standard input.
+fn pause_if(wanted: bool) -> io::Result<()> {
+    if wanted {
+        println!("paused");
+        io::stdin().read_line(&mut String::new())?;
+    }
+    Ok(())
+}
+
+fn wait_to_be_killed() -> ! {
+    loop {
+        park();
+    }
+}
+
+fn main() -> Result<()> {
+    match Job::parse() {
+        Job::Payload { len } => io::stdout().write_all(&payload(len))?,
+        Job::Send { end, len, via, piece, pause } => {
+            let mut stream = end.open()?;
+            send_payload(&stream, via, len, piece, || pause_if(pause))?;
+            // A peer that refused the data resets the connection, and gives its own verdict.
+            let _ = stream.read(&mut [0]);
+        }
+        Job::Receive { end, len, splice, pause, timeout } => {
+            let stream = end.open()?;
+            stream.set_read_timeout(timeout.map(Duration::from_secs))?;
+            pause_if(pause)?;
+            let verdict = if splice { judge(Spliced(&stream), len) } else { judge(&stream, len) };
+            println!("{verdict:?}");
+        }
+        Job::EspInTcp(end) => {
+            let stream = end.open()?;
+            kernel::set_upper_layer(&stream, "espintcp")?;
+            println!("{}", stream.local_addr()?.port());
+            wait_to_be_killed();
+        }
+        Job::Xdp { interface } => {
+            let _link = kernel::attach_xdp(interface)?;
+            println!("attached");
+            wait_to_be_killed();
+        }
+    }
+    Ok(())
+}
