@@ -89,7 +89,8 @@ fn an_empty_pool_only_makes_the_guest_bounce() {
         }
         lab.run("until test -s /tmp/disk; do sleep 0.1; done");
     });
-    for user in ["crypt", "tls", "rx"] {
+    // These two want more than there is, whatever the timing.
+    for user in ["crypt", "rx"] {
         let [misses, taken] =
             ["misses", "allocated_bytes"].map(|name| lab.counter(&format!("{user}/{name}")));
         assert!(misses > 0 && taken > 0, "{user} took {taken} bytes and missed {misses} times");

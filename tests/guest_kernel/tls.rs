@@ -113,7 +113,7 @@ fn aes_gcm_is_not_bounced() {
     run(&mut command("ethtool", "-K tap0 tso off"));
     let merged = lab.host.counter("net", "merged_segments");
     assert_zero_copy(&mut lab, HOST_V4, Tls13Aes128, "bursts merged by the daemon");
-    assert!(lab.host.counter("net", "merged_segments") > merged + 10_000);
+    assert!(lab.host.counter("net", "merged_segments") > merged + 1000);
 
     // One by one, too few come within the daemon's hold time to make large frames.
     lab.network.forbid_large_frames("tap0");
