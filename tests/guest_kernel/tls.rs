@@ -123,6 +123,15 @@ fn aes_gcm_is_not_bounced() {
 
 #[test]
 #[ignore = "make test-guest"]
+fn a_full_receive_buffer_does_not_make_ktls_copy() {
+    let mut lab = Lab::start(WITH_POOL);
+    lab.run("echo 4096 131072 131072 >/proc/sys/net/ipv4/tcp_rmem");
+    let cost = lab.measure(|lab| download(lab, HOST_V4, Tls13Aes128, LEN, ""));
+    assert!(cost.percent_of(LEN, "kTLS receive, a buffer of 128 KiB") <= 2.0, "{cost:?}");
+}
+
+#[test]
+#[ignore = "make test-guest"]
 fn allowed_drivers_use_the_pool_on_every_path_and_leak_nothing() {
     for (cpu, driver, suites) in [
         (AVX_CPU, "generic-gcm-aesni-avx-once", [Tls12Aes128, Tls13Aes256]),
