@@ -17,7 +17,9 @@ export DM_DISABLE_UDEV=1
 exec 3<>/dev/ttyS1
 stty raw -echo <&3
 echo '@done 0' >&3
-while read -r command <&3; do
+# In a subshell: process 1 is signalled when an orphan ends, and that would cut a line in two.
+(while read -r command <&3; do
     sh -e -o pipefail -c "$command" </dev/null >&3 2>&1
     printf '\n@done %s\n' $? >&3
-done
+done)
+exit 1
