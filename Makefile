@@ -7,8 +7,6 @@ KERNEL = built-in
 # Network namespaces, loop devices and huge pages take root. Builds never run as root.
 AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 
-MAKEFLAGS += --no-print-directory
-
 .PHONY: build demo test guest-kernel test-guest bench lint guest-tools
 
 build:
