@@ -77,6 +77,14 @@ impl Pair {
         })
     }
 
+    fn assert_tunnel_hides_all(&mut self, place: Place, tunnel: &str) {
+        for [received, _] in self.exchange_with_and_without_gro(place, "203.0.113.3", "") {
+            assert!(received.copied >= LEN, "{received:?}");
+        }
+        let [_, sent] = self.exchange(place, "203.0.113.3", "--tls Tls13Aes128");
+        assert_eq!(sent.tls, 0, "the host is not meant to see TLS records within {tunnel}");
+    }
+
     /// Has ESP in tunnel mode between the peer and `gateway` carry the traffic of `client` to the
     /// peer's 203.0.113.3. `encapsulation` is told whether the state is for the way out of the guest.
     fn start_esp(&mut self, gateway: Place, client: Place, encapsulation: impl Fn(bool) -> String) {
@@ -113,11 +121,7 @@ fn esp_leaks_nothing() {
     let mut pair = Pair::start();
     for place in [OUTSIDE, INSIDE] {
         pair.start_esp(place, place, |_| String::new());
-        for [received, _] in pair.exchange_with_and_without_gro(place, "203.0.113.3", "") {
-            assert!(received.copied >= LEN, "{received:?}");
-        }
-        let [_, sent] = pair.exchange(place, "203.0.113.3", "--tls Tls13Aes128");
-        assert_eq!(sent.tls, 0, "the host is not meant to see TLS records within ESP");
+        pair.assert_tunnel_hides_all(place, "ESP");
         pair.run_on_both(place, |_| format!("{IP} xfrm policy flush"));
     }
 }
@@ -179,11 +183,7 @@ fn wireguard_leaks_nothing() {
                  peer {key} endpoint {other}:51820 allowed-ips 203.0.113.0/24"
             )
         });
-        for [received, _] in pair.exchange_with_and_without_gro(place, "203.0.113.3", "") {
-            assert!(received.copied >= LEN, "{received:?}");
-        }
-        let [_, sent] = pair.exchange(place, "203.0.113.3", "--tls Tls13Aes128");
-        assert_eq!(sent.tls, 0, "the host is not meant to see TLS records within WireGuard");
+        pair.assert_tunnel_hides_all(place, "WireGuard");
         pair.run_on_both(place, |_| format!("{IP} link delete wg0"));
     }
 }
