@@ -33,9 +33,9 @@ test-guest: $(GUEST)/initramfs
 	cargo test --workspace --locked $(AS_ROOT) --test black-box -- \
 		--ignored --test-threads=1 --show-output guest_kernel::$(ONLY)
 
-bench:
+bench: $(GUEST)/initramfs
 	@$(INSTALL) build peers
-	cargo bench --locked $(AS_ROOT)
+	cargo bench --locked $(AS_ROOT) -- "$(ONLY)"
 
 lint:
 	@$(INSTALL) build lint

@@ -32,22 +32,18 @@ pub fn random_reads(bench: &Bench, parent: &str) -> String {
     }
 
     let image = &image;
-    let ours = Contender {
-        name: "gangway".into(),
-        measure: Box::new(|| {
-            let _daemon =
-                bench.start_daemon(directory, "--blk socket=disk.sock,path=disk.img,direct=off");
-            load(&directory.join("disk.sock"), image)
-        }),
-    };
-    let peers = settings.into_iter().map(|setting| Contender {
-        name: format!("qemu-storage-daemon {setting}"),
-        measure: Box::new(move || {
+    let ours = Contender::new("gangway", || {
+        let _daemon =
+            bench.start_daemon(directory, "--blk socket=disk.sock,path=disk.img,direct=off");
+        load(&directory.join("disk.sock"), image)
+    });
+    let peers = settings.into_iter().map(|setting| {
+        Contender::new(format!("qemu-storage-daemon {setting}"), move || {
             let mut peer = start_peer(bench, directory, setting);
             let rate = load(&directory.join("peer.sock"), image);
             peer.terminate();
             rate
-        }),
+        })
     });
     compare("k IOPS", &std::iter::once(ours).chain(peers).collect::<Vec<_>>())
 }

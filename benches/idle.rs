@@ -22,7 +22,7 @@ pub fn three_devices(bench: &Bench) -> String {
     assert_eq!(disk.wait(), [(0, 0)]);
     let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Ordinary);
     let mut ports =
-        VirtioUser::start(testpmd, directory, ["a.sock", "b.sock"], "queue_size=256", "");
+        VirtioUser::start(testpmd, directory, &["a.sock", "b.sock"], "queue_size=256", "");
     ports.bridge();
     sleep(WARM_UP);
 

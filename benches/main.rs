@@ -2,7 +2,10 @@
 //! An argument picks the cases whose names contain it.
 
 mod blk;
+mod guest;
+mod huge_pages;
 mod idle;
+mod merging;
 mod net;
 mod rounds;
 
@@ -10,6 +13,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gangway_rig::{Daemon, Network, usable_cpus};
+use net::{PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
 
 const WARM_UP: Duration = Duration::from_millis(500);
 const MEASURE: Duration = Duration::from_secs(2);
@@ -36,14 +40,32 @@ impl Bench {
 /// A name, and a function that measures and returns the lines of its result.
 type Case = (&'static str, fn(&Bench) -> String);
 
-const CASES: [Case; 5] = [
+const CASES: &[Case] = &[
     ("blk: 4 KiB random reads, depth 32, tmpfs", |bench| blk::random_reads(bench, "/dev/shm")),
     ("blk: 4 KiB random reads, depth 32, cached file", |bench| {
         blk::random_reads(bench, "/var/tmp")
     }),
-    ("net: port to port, 64 B", |bench| net::port_to_port(bench, 64)),
-    ("net: port to port, 1500 B", |bench| net::port_to_port(bench, 1500)),
+    ("net: port to port, 64 B, split", |bench| net::port_to_port(bench, 64, SPLIT)),
+    ("net: port to port, 64 B, split in order", |bench| {
+        net::port_to_port(bench, 64, SPLIT_IN_ORDER)
+    }),
+    ("net: port to port, 64 B, packed", |bench| net::port_to_port(bench, 64, PACKED)),
+    ("net: port to port, 64 B, packed in order", |bench| {
+        net::port_to_port(bench, 64, PACKED_IN_ORDER)
+    }),
+    ("net: port to port, 1500 B, split", |bench| net::port_to_port(bench, 1500, SPLIT)),
+    ("net: port to port, 1500 B, split in order", |bench| {
+        net::port_to_port(bench, 1500, SPLIT_IN_ORDER)
+    }),
+    ("net: port to port, 1500 B, packed", |bench| net::port_to_port(bench, 1500, PACKED)),
+    ("net: into a TAP, 64 B", |bench| net::into_tap(bench, 64)),
+    ("net: into a TAP, 1500 B", |bench| net::into_tap(bench, 1500)),
+    ("merging: many flows, 1448 B segments", |bench| merging::many_flows(bench, 1448)),
+    ("merging: many flows, 100 B segments", |bench| merging::many_flows(bench, 100)),
+    ("merging: request and response", merging::round_trips),
     ("idle: three connected devices", idle::three_devices),
+    ("guest: TCP download through a TAP", |bench| guest::download(bench, guest::Uplink::Tap)),
+    ("guest: TCP download through AF_XDP", |bench| guest::download(bench, guest::Uplink::Xdp)),
 ];
 
 fn main() {

@@ -1,13 +1,17 @@
 //! Alternating rounds, and their medians and ratios.
 
-use std::fmt;
-
 pub const ROUNDS: usize = 7;
 
 /// A backend. `measure` starts it afresh, so that none spins or sits in memory during another's turn.
 pub struct Contender<'a> {
-    pub name: String,
-    pub measure: Box<dyn Fn() -> f64 + 'a>,
+    name: String,
+    measure: Box<dyn Fn() -> f64 + 'a>,
+}
+
+impl<'a> Contender<'a> {
+    pub fn new(name: impl Into<String>, measure: impl Fn() -> f64 + 'a) -> Self {
+        Self { name: name.into(), measure: Box::new(measure) }
+    }
 }
 
 /// `contenders` are ours and then the peer's, which may come in several settings. Returns a table.
@@ -33,7 +37,7 @@ pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> String {
 fn table(unit: &str, rates: &[(String, Vec<f64>)]) -> String {
     let mut text = String::new();
     for (name, rates) in rates {
-        text += &format!("  {name:<52}{} {unit}\n", Spread::of(rates));
+        text += &Spread::of(rates).row(name, unit);
     }
     let median = |rates: &[f64]| Spread::of(rates).median;
     let (_, best) = rates[1..]
@@ -42,17 +46,17 @@ fn table(unit: &str, rates: &[(String, Vec<f64>)]) -> String {
         .expect("there is a peer");
     let ratios: Vec<f64> =
         rates[0].1.iter().zip(best).map(|(ours, theirs)| ours / theirs).collect();
-    text + &format!("  {:<52}{}\n", "ratio to the peer's best, round by round", Spread::of(&ratios))
+    text + &Spread::of(&ratios).row("ratio to the best of the others, round by round", "")
 }
 
-struct Spread {
+pub struct Spread {
     lowest: f64,
     median: f64,
     highest: f64,
 }
 
 impl Spread {
-    fn of(values: &[f64]) -> Self {
+    pub fn of(values: &[f64]) -> Self {
         let mut sorted = values.to_vec();
         sorted.sort_by(f64::total_cmp);
         Self {
@@ -61,10 +65,9 @@ impl Spread {
             highest: sorted[sorted.len() - 1],
         }
     }
-}
 
-impl fmt::Display for Spread {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:>8.2}  ({:.2} to {:.2})", self.median, self.lowest, self.highest)
+    pub fn row(&self, name: &str, unit: &str) -> String {
+        let Self { lowest, median, highest } = self;
+        format!("  {name:<52}{median:>8.2}  ({lowest:.2} to {highest:.2}) {unit}\n")
     }
 }

@@ -41,15 +41,15 @@ for job in "$@"; do
     case $job in
     build) wanted+=(gcc libc6-dev) ;;
     guest)
-        wanted+=(busybox-static cpio fio iproute2 xz-utils)
+        wanted+=(busybox-static cpio ethtool fio iproute2 xz-utils)
         wanted_qemu+=(qemu-system-x86)
         ;;
     peers)
-        wanted+=(dpdk-dev "librte-net-vhost$dpdk_abi" "librte-net-virtio$dpdk_abi" mount)
+        wanted+=(dpdk-dev librte-net-{tap,vhost,virtio}"$dpdk_abi" mount)
         wanted_qemu+=(qemu-utils)
         ;;
     kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
-    series-guest) wanted+=(cryptsetup-bin ethtool wireguard-tools) ;;
+    series-guest) wanted+=(cryptsetup-bin wireguard-tools) ;;
     lint) wanted+=(shellcheck) ;;
     *) die "unknown job '$job'" ;;
     esac

@@ -119,8 +119,8 @@ fn a_viommu_and_too_many_queues_are_refused_with_the_fix() {
     host.wait_for_log("remove the vIOMMU");
     assert!(Disk::connect(&host, "bad.sock").connection.add_queue(2, 8, 0).is_err());
     host.wait_for_log("raise queues=");
-    assert!(Disk::connect(&host, "bad.sock").connection.frontend.set_features(1 << 34).is_err());
-    host.wait_for_log("features 0x400000000, which were not offered");
+    assert!(Disk::connect(&host, "bad.sock").connection.frontend.set_features(1 << 37).is_err());
+    host.wait_for_log("features 0x2000000000, which were not offered");
 }
 
 #[test]

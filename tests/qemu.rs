@@ -6,10 +6,11 @@ use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, Network};
 
 use crate::support::*;
 
-const MIB: usize = 1 << 20;
-const NET: GuestConfig = GuestConfig { net: Some("net.sock"), ..GuestConfig::BARE };
+pub const PORT: &str = "--net socket=net.sock,mac=52:54:00:00:00:02";
+pub const MIB: usize = 1 << 20;
+pub const NET: GuestConfig = GuestConfig { net: Some("net.sock"), ..GuestConfig::BARE };
 
-fn with_uplink(devices: &str) -> (Network, Host) {
+pub fn with_uplink(devices: &str) -> (Network, Host) {
     let (network, directory) = (Network::enter(), scratch());
     File::create(directory.path().join("large.img")).unwrap().set_len(64 * MIB as u64).unwrap();
     let host = Host::start_in(directory, &format!("{devices} --uplink tap=tap0"));
@@ -17,7 +18,7 @@ fn with_uplink(devices: &str) -> (Network, Host) {
     (network, host)
 }
 
-fn assert_no_faults(host: &Host) {
+pub fn assert_no_faults(host: &Host) {
     assert!(!host.process.log().contains("WARN"));
 }
 
@@ -65,7 +66,7 @@ fn disks_and_the_network_work_before_and_after_a_reboot() {
 
 #[test]
 fn tcp_arrives_intact_both_ways_in_large_frames_and_in_merged_ones() {
-    let (network, host) = with_uplink("--net socket=net.sock");
+    let (network, host) = with_uplink(PORT);
     let mut guest = Guest::boot(host.directory.path(), NET);
     for address in [HOST_V4, HOST_V6] {
         network.download(&mut guest, address, 8 * MIB);
@@ -116,11 +117,7 @@ fn two_guests_talk_though_one_has_no_offloads() {
         assert_eq!(received, sent);
     }
     // This guest checks every checksum itself.
-    assert_eq!(
-        guests[1].run("awk '/^Tcp: [0-9]/ { print $NF }' /proc/net/snmp"),
-        "0",
-        "InCsumErrors"
-    );
+    assert_eq!(guests[1].checksum_errors(), 0);
     assert!(
         host.counter("bare", "rx_frames") > host.counter("net", "tx_frames"),
         "large frames were cut up"
@@ -131,7 +128,7 @@ fn two_guests_talk_though_one_has_no_offloads() {
 
 #[test]
 fn merged_frames_reach_a_guest_that_has_no_mergeable_buffers() {
-    let (network, host) = with_uplink("--net socket=net.sock");
+    let (network, host) = with_uplink(PORT);
     network.forbid_large_frames("tap0");
     let config = GuestConfig { net_properties: ",mrg_rxbuf=off", ..NET };
     network.download(&mut Guest::boot(host.directory.path(), config), HOST_V4, 8 * MIB);

@@ -2,6 +2,7 @@
 
 use gangway_pmd::{Buffer, Connection, SharedMemory};
 use gangway_rig::Network;
+use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 
 use crate::support::*;
 
@@ -45,10 +46,22 @@ fn scribble(
 
 #[test]
 fn a_disk_survives() {
+    scribble_on_a_disk(&[]);
+    scribble_on_a_disk(&[VIRTIO_F_RING_PACKED]);
+}
+
+#[test]
+fn a_switch_survives() {
+    scribble_on_a_port(&[]);
+    scribble_on_a_port(&[VIRTIO_F_RING_PACKED, VIRTIO_F_IN_ORDER]);
+}
+
+fn scribble_on_a_disk(ring: &[u32]) {
     let host = Host::start(
         "--blk socket=bad.sock,path=disk.img,readonly=on --blk socket=good.sock,path=disk.img",
     );
-    let (mut bad, mut good) = (Disk::connect(&host, "bad.sock"), Disk::connect(&host, "good.sock"));
+    let mut bad = Disk::connect_with(&host, "bad.sock", &[DISK_FEATURES, ring].concat(), 128, 0);
+    let mut good = Disk::connect(&host, "good.sock");
     for _ in 0..ROUNDS {
         scribble(&mut bad.connection, &bad.memory, bad.data, 1, (&[0; 16], 4097));
     }
@@ -58,19 +71,23 @@ fn a_disk_survives() {
     }
 }
 
-#[test]
-fn a_switch_survives() {
+fn scribble_on_a_port(ring: &[u32]) {
     let _network = Network::enter();
     let host = Host::start(
-        "--net socket=bad.sock --net socket=plain.sock --net socket=merging.sock --uplink tap=tap0",
+        "--net socket=bad.sock --net socket=plain.sock --net socket=merging.sock --net socket=access.sock,vlan=5 \
+         --uplink tap=tap0",
     );
     let _merging = Nic::connect(&host, "merging.sock", OFFLOADS);
+    let _access = Nic::connect(&host, "access.sock", PLAIN);
     let mut plain = Nic::connect(&host, "plain.sock", PLAIN);
-    let Nic { mut connection, memory, .. } = Nic::without_buffers(&host, "bad.sock", OFFLOADS, 0);
+    let Nic { mut connection, memory, .. } =
+        Nic::without_buffers(&host, "bad.sock", &[OFFLOADS, ring].concat(), 0);
     let area = memory.allocate(1 << 20).unwrap();
     let flow = Flow { ipv6: false, port: 1 };
     let large =
         [&[1, 1, 54, 0, 0xe8, 3, 34, 0, 16, 0, 0, 0], &flow.partial_frame(0, 3)[..]].concat();
+    let in_vlan =
+        [&[1, 1, 58, 0, 0xe8, 3, 38, 0, 16, 0, 0, 0], &tagged(5, &large[12..])[..]].concat();
     let small = [&[0; 12], &Flow { ipv6: true, ..flow }.frame(0, 1)[..]].concat();
     for _ in 0..ROUNDS {
         scribble(
@@ -78,7 +95,7 @@ fn a_switch_survives() {
             &memory,
             area,
             1,
-            (fastrand::choice([&large, &small]).unwrap(), 0),
+            (fastrand::choice([&large, &in_vlan, &small]).unwrap(), 0),
         );
         scribble(&mut connection, &memory, area, 0, (&[], 64));
     }

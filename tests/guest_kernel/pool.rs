@@ -1,7 +1,7 @@
 //! The pool itself: absent, capped, empty, and used from modules.
 
 use gangway_probe::Suite::*;
-use gangway_rig::{GuestConfig, HOST_V4, Image};
+use gangway_rig::{GuestConfig, HOST_V4, Image, serve_once};
 
 use super::lab::*;
 use super::{disks, tls};
@@ -57,7 +57,7 @@ fn each_user_is_held_to_its_cap() {
     lab.run(&format!(
         "echo 128K >{POOL}/tls/max_bytes; echo 4096 4194304 4194304 >/proc/sys/net/ipv4/tcp_wmem"
     ));
-    let (address, server) = tls::serve(HOST_V4, |stream| tls::accept(stream, Tls13Aes128));
+    let (address, server) = serve_once(HOST_V4, |stream| tls::accept(stream, Tls13Aes128));
     lab.run(&format!(
         "probe send {address} {} --tls Tls13Aes128 --piece 16384 >/dev/null 2>&1 &",
         16 * MIB

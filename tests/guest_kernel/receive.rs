@@ -2,7 +2,7 @@
 
 use etherparse::{EtherType, IpHeaders, IpNumber, Ipv4Header, PacketBuilder, VlanId};
 use gangway_probe::Suite::*;
-use gangway_rig::{GuestConfig, HOST_V4, wait_until};
+use gangway_rig::{GuestConfig, HOST_V4, serve_once, wait_until};
 
 use super::lab::*;
 use super::tls::*;
@@ -70,7 +70,7 @@ fn only_the_payload_of_plain_tcp_stays_in_the_pool() {
 
 fn download_plain(lab: &mut Lab, len: usize, flags: &str) -> Cost {
     lab.measure(|lab| {
-        let (address, _server) = serve(HOST_V4, move |stream| send_all(stream, len));
+        let (address, _server) = serve_once(HOST_V4, move |stream| send_all(stream, len));
         assert_eq!(lab.run(&format!("probe receive {address} {len} {flags}")), "Intact");
     })
 }

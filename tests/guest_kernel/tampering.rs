@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use gangway_probe::Suite::{self, *};
 use gangway_probe::{Verdict, judge, payload};
-use gangway_rig::{GuestConfig, HOST_V4, wait_until};
+use gangway_rig::{GuestConfig, HOST_V4, serve_once, wait_until};
 
 use super::disks;
 use super::lab::*;
@@ -31,7 +31,7 @@ fn locate(memory: &SharedMemory, record: &[u8]) -> usize {
 
 /// Keeps flipping one bit of a record. A cipher that loads it twice passes wrong data one time in four.
 fn flip_while_it_is_decrypted(lab: &mut Lab, suite: Suite) -> String {
-    let (address, server) = serve(HOST_V4, move |stream| {
+    let (address, server) = serve_once(HOST_V4, move |stream| {
         let (mut tls, mut record) = (accept(stream, suite), Vec::new());
         tls.conn.writer().write_all(&payload(RECORD_LEN)).unwrap();
         tls.conn.write_tls(&mut record).unwrap();
@@ -48,7 +48,7 @@ fn flip_while_it_is_decrypted(lab: &mut Lab, suite: Suite) -> String {
 /// Flips a bit as soon as it is written. A cipher that loads it back signs the forgery.
 fn flip_while_it_is_encrypted(lab: &mut Lab, suite: Suite) -> Verdict {
     let (first_record, arrived) = mpsc::channel();
-    let (address, server) = serve(HOST_V4, move |stream| {
+    let (address, server) = serve_once(HOST_V4, move |stream| {
         let (tls, mut record) = (accept(stream, suite), vec![0; RECORD_LEN]);
         wait_until("the first record arrives", || {
             tls.sock.peek(&mut record).unwrap() == RECORD_LEN
@@ -116,7 +116,7 @@ fn noise_all_over_the_pool_gives_errors_but_no_wrong_data_and_no_crash() {
     for pause in [0, 1, 10, 100].map(Duration::from_millis) {
         for suite in [Tls13Aes128, Tls12Aes256, Tls13Chacha] {
             let (go, wait) = mpsc::channel();
-            let (address, _server) = serve(HOST_V4, move |stream| {
+            let (address, _server) = serve_once(HOST_V4, move |stream| {
                 let tls = accept(stream, suite);
                 wait.recv().map(|()| send_all(tls, len))
             });
@@ -136,7 +136,7 @@ fn noise_all_over_the_pool_gives_errors_but_no_wrong_data_and_no_crash() {
 
     // XTS has no authentication, so all that is asked of the disk is that the guest lives.
     disks::format(&mut lab.guest, "/dev/vda", "");
-    let (address, _server) = serve(HOST_V4, |mut stream| {
+    let (address, _server) = serve_once(HOST_V4, |mut stream| {
         std::io::copy(&mut std::io::repeat(0).take(64 * MIB as u64), &mut stream)
     });
     meanwhile(scribble(&memory, Duration::ZERO), || {

@@ -1,12 +1,11 @@
 //! kTLS in the guest, against rustls on the host.
 
 use std::io::{Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::thread::{self, JoinHandle};
+use std::net::{IpAddr, TcpStream};
 
 use gangway_probe::Suite::{self, *};
 use gangway_probe::{MARKER, Verdict, handshake, judge, payload};
-use gangway_rig::{GuestConfig, HOST_V4, HOST_V6, PATIENCE, command, run};
+use gangway_rig::{GuestConfig, HOST_V4, HOST_V6, PATIENCE, command, run, serve_once};
 use rustls::{Connection, ServerConnection, Side, StreamOwned};
 
 use super::lab::*;
@@ -15,15 +14,6 @@ const LEN: usize = 4 * MIB;
 const SEND_PATHS: [&str; 4] = ["sendmsg", "more --piece 5000", "sendfile", "splice"];
 
 pub type TlsStream = StreamOwned<ServerConnection, TcpStream>;
-
-/// Hands one connection to `serve`, on a thread of its own.
-pub fn serve<T: Send + 'static>(
-    host: IpAddr,
-    serve: impl FnOnce(TcpStream) -> T + Send + 'static,
-) -> (SocketAddr, JoinHandle<T>) {
-    let listener = TcpListener::bind((host, 0)).unwrap();
-    (listener.local_addr().unwrap(), thread::spawn(move || serve(listener.accept().unwrap().0)))
-}
 
 pub fn accept(stream: TcpStream, suite: Suite) -> TlsStream {
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -44,7 +34,7 @@ pub fn resume(lab: &mut Lab) -> String {
 }
 
 pub fn upload(lab: &mut Lab, host: IpAddr, suite: Suite, len: usize, via: &str) {
-    let (address, server) = serve(host, move |stream| judge(accept(stream, suite), len));
+    let (address, server) = serve_once(host, move |stream| judge(accept(stream, suite), len));
     lab.run(&format!("probe send {address} {len} --tls {suite:?} --via {via}"));
     assert_eq!(server.join().unwrap(), Verdict::Intact, "{suite:?} via {via}");
 }
@@ -59,7 +49,7 @@ pub fn send_all(mut stream: impl Read + Write, len: usize) -> std::io::Result<()
 }
 
 pub fn download(lab: &mut Lab, host: IpAddr, suite: Suite, len: usize, flags: &str) {
-    let (address, server) = serve(host, move |stream| send_all(accept(stream, suite), len));
+    let (address, server) = serve_once(host, move |stream| send_all(accept(stream, suite), len));
     let verdict = lab.run(&format!("probe receive {address} {len} --tls {suite:?} {flags}"));
     assert_eq!(verdict, "Intact", "{suite:?}");
     server.join().unwrap().unwrap();
@@ -82,7 +72,7 @@ pub fn assert_zero_copy(lab: &mut Lab, host: IpAddr, suite: Suite, case: &str) {
 
 /// Stock kTLS keeps the plaintext of an open record in the pages that its ciphertext will go to.
 fn assert_open_record_is_hidden(lab: &mut Lab, suite: Suite) {
-    let (address, server) = serve(HOST_V4, move |stream| judge(accept(stream, suite), 5000));
+    let (address, server) = serve_once(HOST_V4, move |stream| judge(accept(stream, suite), 5000));
     start_paused(
         lab,
         &format!("probe send {address} 5000 --tls {suite:?} --via more --piece 1000 --pause"),
@@ -192,13 +182,13 @@ fn connections_within_the_guest_take_no_shared_page() {
 fn the_scan_finds_plaintext_where_there_is_some() {
     let mut lab = Lab::start(WITH_POOL);
     let bounced = lab.find_leak(|lab| {
-        let (address, server) = serve(HOST_V4, |stream| judge(stream, 23));
+        let (address, server) = serve_once(HOST_V4, |stream| judge(stream, 23));
         lab.run(&format!("probe send {address} 23"));
         assert_eq!(server.join().unwrap(), Verdict::Intact);
     });
     assert!(bounced.is_some_and(|offset| offset >= POOL_LEN), "{bounced:?}");
 
-    let (address, _server) = serve(HOST_V4, |stream| send_all(stream, 23));
+    let (address, _server) = serve_once(HOST_V4, |stream| send_all(stream, 23));
     assert_eq!(lab.run(&format!("probe receive {address} 23")), "Intact");
     assert!(lab.memory.find(MARKER).is_some_and(|offset| offset < POOL_LEN));
 }

@@ -1,7 +1,5 @@
 mod checks;
 mod disk;
-mod frames;
-mod nic;
 
 use std::fs;
 use std::ops::{Deref, DerefMut};
@@ -9,10 +7,10 @@ use std::path::Path;
 
 pub use checks::*;
 pub use disk::*;
-pub use frames::*;
-use gangway_pmd::SharedMemory;
+pub use gangway_rig::frames::*;
+pub use gangway_rig::memory::*;
+pub use gangway_rig::nic::*;
 use gangway_rig::{Daemon, random_bytes};
-pub use nic::*;
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
@@ -71,15 +69,4 @@ pub fn scratch_in(parent: &str) -> TempDir {
     let directory = tempfile::tempdir_in(parent).unwrap();
     fs::write(directory.path().join("disk.img"), image()).unwrap();
     directory
-}
-
-/// Starts above 4 GiB, so that an address which is cut short or left untranslated shows.
-pub fn guest_memory() -> SharedMemory {
-    SharedMemory::new(5 << 30, 64 << 20).unwrap()
-}
-
-pub fn read(memory: &SharedMemory, address: u64, len: u32) -> Vec<u8> {
-    let mut bytes = vec![0; len as usize];
-    memory.read(address, &mut bytes).unwrap();
-    bytes
 }

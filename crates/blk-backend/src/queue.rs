@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gangway_poll::{Context, Operation, Task, Transfer};
 use gangway_session::Virtqueue;
-use gangway_vring::{GuestBytes, Lease};
+use gangway_vring::{GuestBytes, Head, Lease};
 
 use crate::Tally;
 use crate::device::Disk;
@@ -21,7 +21,7 @@ const MAX_IN_FLIGHT: usize = 256;
 /// What we must remember to answer a request.
 #[derive(Clone, Copy)]
 struct Ticket {
-    head: u16,
+    head: Head,
     /// `None` for a request that needs no storage.
     operation: Option<Operation>,
     len: u32,
@@ -99,7 +99,7 @@ impl RequestQueue {
 
     fn admit_batch(&mut self) -> bool {
         let count = self.queue.fill(self.room());
-        for chain in self.queue.ring.chains(0).take(count) {
+        for chain in self.queue.ring.window().chains(0).take(count) {
             chain.readable.prefetch(1);
         }
         for _ in 0..count {
@@ -114,7 +114,7 @@ impl RequestQueue {
     /// Answers the first request of the window, or readies its transfer.
     #[inline]
     fn admit(&mut self) -> Result<(), Unanswerable> {
-        let Some(chain) = self.queue.ring.chain(0) else { return Ok(()) };
+        let Some(chain) = self.queue.ring.window().chain(0) else { return Ok(()) };
         let mut ticket = Ticket { head: chain.head, operation: None, len: 0 };
         let Request { action, mut data, status } =
             Request::parse(chain, &self.disk.store, self.write)?;

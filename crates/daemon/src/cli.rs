@@ -36,9 +36,11 @@ Specs (write a comma in a value as two):
   --blk     socket=S,path=FILE_OR_DEVICE[,direct=on|off] or socket=S,null=SIZE
             [,name=N][,mode=server|client][,queues=N][,readonly=on|off][,serial=TEXT]
             [,seg-max=N][,size-max=SIZE]
-  --net     socket=S[,name=N][,mode=server|client][,queues=PAIRS][,switch=NAME][,mac=MAC]
-            [,coalesce=on|off]
-  --uplink  tap=IFNAME[,name=N][,switch=NAME]";
+  --net     socket=S[,name=N][,mode=server|client][,queues=PAIRS][,mac=MAC][,PORT KEYS]
+            [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]
+  --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,PORT KEYS]
+  PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME]
+            [,tx-rate=RATE][,rx-rate=RATE][,tx-pps=N][,rx-pps=N]";
 
 /// Returns a mistake as one line. Exits after printing help or the version.
 pub fn parse() -> Result<Command, String> {

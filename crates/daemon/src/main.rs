@@ -6,7 +6,6 @@ mod control;
 mod endpoint;
 mod serve;
 mod socket;
-mod spec;
 mod stats;
 
 use std::process::ExitCode;

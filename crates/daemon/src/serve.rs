@@ -1,21 +1,20 @@
 //! `gangway serve`: builds the devices, and runs them until a signal comes.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Context;
 use gangway_blk_backend::{BlkDevice, BlkOptions, Store};
-use gangway_net_backend::{NetDevice, NetOptions, SwitchHandle, Uplink};
+use gangway_net_backend::{Fabric, NetDevice, Uplink};
 use gangway_poll::Pool;
 use gangway_session::Device;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tracing::info;
+use tracing::{info, warn};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::config::{BlkSpec, Config, EndpointSpec, NetSpec, StoreSpec};
+use crate::config::{BlkSpec, Config, EndpointSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec};
 use crate::control;
 use crate::endpoint::Endpoint;
 use crate::stats::{Counters, Report};
@@ -49,7 +48,7 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let mut host = Host::new(Pool::start(config.poll_cpus.as_ref().map_or(&[], |list| &list.0))?);
+    let mut host = Host::new(Pool::start(config.poll_cpus.as_ref().map_or(&[], |list| &list.0))?)?;
     for spec in &config.blk {
         host.add_blk(spec)?;
     }
@@ -57,8 +56,7 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
         host.add_net(spec);
     }
     for spec in &config.uplink {
-        let uplink = Uplink::tap(spec.name.clone(), &spec.tap, &host.switch(&spec.switch))?;
-        host.report.add(&uplink.status, Counters::Net(uplink.counters));
+        host.add_uplink(spec)?;
     }
 
     // Device sockets come last, so that whoever waits for one finds everything else ready.
@@ -71,6 +69,7 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     for (spec, device) in host.devices {
         endpoints.spawn(Endpoint::open(spec)?.run(device, stopping.clone()));
     }
+    config.warnings().for_each(|warning| warn!("{warning}"));
     info!("ready; vhost-user devices: {count}, uplinks: {}", config.uplink.len());
 
     tokio::select! {
@@ -91,25 +90,23 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
 /// Everything that the daemon serves.
 struct Host<'a> {
     pollers: Pool,
-    switches: HashMap<&'a str, SwitchHandle>,
+    fabric: Fabric,
+    uplinks: Vec<Uplink>,
     stores: Vec<(&'a str, Arc<Store>)>,
     devices: Vec<(&'a EndpointSpec, Box<dyn Device>)>,
     report: Report,
 }
 
 impl<'a> Host<'a> {
-    fn new(pollers: Pool) -> Self {
-        Self {
+    fn new(pollers: Pool) -> anyhow::Result<Self> {
+        Ok(Self {
+            fabric: Fabric::start(&pollers).context("cannot join the pollers")?,
             pollers,
-            switches: HashMap::new(),
+            uplinks: Vec::new(),
             stores: Vec::new(),
             devices: Vec::new(),
             report: Report::default(),
-        }
-    }
-
-    fn switch(&mut self, name: &'a str) -> SwitchHandle {
-        self.switches.entry(name).or_insert_with(|| SwitchHandle::start(&self.pollers)).clone()
+        })
     }
 
     fn add_blk(&mut self, spec: &'a BlkSpec) -> anyhow::Result<()> {
@@ -132,14 +129,20 @@ impl<'a> Host<'a> {
     }
 
     fn add_net(&mut self, spec: &'a NetSpec) {
-        let options = NetOptions {
-            name: spec.endpoint.name.clone(),
-            queue_pairs: spec.queue_pairs,
-            mac: spec.mac,
-            coalesce: spec.coalesce,
-        };
-        let device = NetDevice::new(options, self.switch(&spec.switch));
+        let (name, port) = (spec.endpoint.name.clone(), spec.port.clone());
+        let device = NetDevice::new(name, port, spec.guest, &mut self.fabric);
         self.report.add(device.status(), Counters::Net(device.counters()));
         self.devices.push((&spec.endpoint, Box::new(device)));
+    }
+
+    fn add_uplink(&mut self, spec: &UplinkSpec) -> anyhow::Result<()> {
+        let (name, port) = (spec.name.clone(), spec.port.clone());
+        let uplink = match spec.kind {
+            UplinkKind::Tap => Uplink::tap(name, &spec.interface, port, &mut self.fabric)?,
+            UplinkKind::Xdp => Uplink::xdp(name, &spec.interface, port, &mut self.fabric)?,
+        };
+        self.report.add(uplink.status(), Counters::Net(uplink.counters()));
+        self.uplinks.push(uplink);
+        Ok(())
     }
 }

@@ -1,8 +1,9 @@
-//! A frame on its way through the switch.
+//! A frame on its way through a switch.
 
-use gangway_reassembly::{FrameSource, Offload};
+use gangway_reassembly::{FrameSource, Offload, Pieces};
 use gangway_vring::GuestBytes;
 
+use crate::MacAddress;
 use crate::header::{self, HEADER_LEN};
 
 pub(crate) const ETHERNET_HEADER_LEN: usize = 14;
@@ -12,37 +13,85 @@ pub(crate) const MAX_FRAME_LEN: usize = ETHERNET_HEADER_LEN + 8 + 40 + 65535;
 /// header behind two VLAN tags.
 pub(crate) const HEAD_LEN: usize = 128;
 
+/// What follows a frame's head.
+#[derive(Clone, Copy)]
+pub(crate) enum Tail<'a> {
+    None,
+    /// Still in the sender's memory.
+    Guest(&'a GuestBytes<'a>),
+    Private(&'a Pieces<'a>),
+}
+
 /// Every decision is taken on `head`, and the receiver gets that very copy.
 #[derive(Clone, Copy)]
 pub(crate) struct Frame<'a> {
     pub(crate) offload: Offload,
+    /// At least an Ethernet header.
     pub(crate) head: &'a [u8],
-    /// The rest, if it is still in the sender's memory.
-    pub(crate) tail: Option<&'a GuestBytes<'a>>,
+    pub(crate) tail: Tail<'a>,
+    pub(crate) len: usize,
 }
 
 impl<'a> Frame<'a> {
-    /// Checks a sender's virtio header and frame, which start in `private` and go on in `tail`.
     #[inline(always)]
-    pub(crate) fn parse(private: &'a [u8], tail: Option<&'a GuestBytes<'a>>) -> Option<Self> {
-        let (header, head) = private.split_first_chunk::<HEADER_LEN>()?;
-        let len = head.len() + tail.map_or(0, |tail| tail.len());
-        if head.len() < ETHERNET_HEADER_LEN || len > MAX_FRAME_LEN {
-            return None;
-        }
-        Some(Self { offload: header::decode(header, len)?, head, tail })
+    pub(crate) fn new(offload: Offload, head: &'a [u8], tail: Tail<'a>) -> Self {
+        let tail_len = match tail {
+            Tail::None => 0,
+            Tail::Guest(bytes) => bytes.len(),
+            Tail::Private(pieces) => pieces.total_len(),
+        };
+        Self { offload, head, tail, len: head.len() + tail_len }
     }
 
     #[inline]
     pub(crate) fn private(offload: Offload, bytes: &'a [u8]) -> Self {
-        Self { offload, head: bytes, tail: None }
+        Self::new(offload, bytes, Tail::None)
+    }
+
+    /// Checks the length of a frame that comes with no virtio header.
+    #[inline(always)]
+    pub(crate) fn plain(head: &'a [u8], tail: Tail<'a>) -> Option<Self> {
+        let frame = Self::new(Offload::default(), head, tail);
+        (head.len() >= ETHERNET_HEADER_LEN && frame.len <= MAX_FRAME_LEN).then_some(frame)
+    }
+
+    /// Checks a sender's virtio header and frame, which start in `private` and go on in `tail`.
+    #[inline(always)]
+    pub(crate) fn parse(private: &'a [u8], tail: Tail<'a>) -> Option<Self> {
+        let (header, head) = private.split_first_chunk::<HEADER_LEN>()?;
+        let frame = Self::plain(head, tail)?;
+        Some(Self { offload: header::decode(header, frame.len)?, ..frame })
+    }
+
+    #[inline]
+    pub(crate) fn ethernet_header(&self) -> Option<&[u8; ETHERNET_HEADER_LEN]> {
+        self.head.first_chunk()
     }
 
     /// The destination and the source.
     #[inline]
-    pub(crate) fn addresses(&self) -> [[u8; 6]; 2] {
+    pub(crate) fn addresses(&self) -> [MacAddress; 2] {
         let addresses = self.head.as_chunks().0;
-        [addresses[0], addresses[1]]
+        [addresses[0], addresses[1]].map(MacAddress::new)
+    }
+
+    /// About how many frames this would be on a wire.
+    #[inline]
+    pub(crate) fn segments(&self) -> usize {
+        // The sender's word on the length of its headers is no good for a bill.
+        const SHORTEST_HEADERS: usize = 42;
+        let cut = |size: usize| (self.len.saturating_sub(SHORTEST_HEADERS) + size / 2) / size;
+        self.offload.gso.map_or(1, |gso| cut(gso.size.get().into()).max(1))
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_to(&self, room: &mut GuestBytes<'_>) {
+        room.write(self.head);
+        match self.tail {
+            Tail::None => {}
+            Tail::Guest(&bytes) => room.copy_from(bytes),
+            Tail::Private(pieces) => pieces.iter().for_each(|piece| _ = room.write(piece)),
+        }
     }
 }
 
@@ -54,14 +103,23 @@ impl FrameSource for Frame<'_> {
 
     #[inline]
     fn total_len(&self) -> usize {
-        self.head.len() + self.tail.map_or(0, |tail| tail.len())
+        self.len
     }
 
-    fn copy_out(&self, offset: usize, out: &mut [u8]) {
-        let (from_head, from_tail) = out.split_at_mut(out.len().min(self.head.len() - offset));
-        from_head.copy_from_slice(&self.head[offset..offset + from_head.len()]);
-        if let Some(&(mut tail)) = self.tail {
-            tail.read(from_tail);
+    #[inline]
+    fn copy_out(&self, out: &mut [u8]) {
+        let (head, mut rest) = out.split_at_mut(self.head.len());
+        head.copy_from_slice(self.head);
+        match self.tail {
+            Tail::None => {}
+            Tail::Guest(&(mut bytes)) => _ = bytes.read(rest),
+            Tail::Private(pieces) => {
+                for piece in pieces.iter() {
+                    let room;
+                    (room, rest) = rest.split_at_mut(piece.len());
+                    room.copy_from_slice(piece);
+                }
+            }
         }
     }
 }

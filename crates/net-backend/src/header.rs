@@ -2,13 +2,15 @@
 
 use std::num::NonZeroU16;
 
-use gangway_reassembly::{Checksum, Gso, IpVersion, Offload};
+use gangway_reassembly::{Capabilities, Checksum, Gso, GsoKind, IpVersion, Offload};
 use gangway_session::Features;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,
-    VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6,
+    VIRTIO_NET_F_GUEST_TSO6, VIRTIO_NET_F_GUEST_USO4, VIRTIO_NET_F_GUEST_USO6,
+    VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_HOST_USO,
     VIRTIO_NET_HDR_F_DATA_VALID, VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_ECN,
     VIRTIO_NET_HDR_GSO_NONE, VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6,
+    VIRTIO_NET_HDR_GSO_UDP_L4,
 };
 
 use crate::frame::ETHERNET_HEADER_LEN;
@@ -17,43 +19,28 @@ pub(crate) const HEADER_LEN: usize = 12;
 /// Bounds the work of cutting one frame up. Linux's smallest segments stay below it.
 const MAX_SEGMENTS: usize = 2048;
 
-/// The checksum, TSO4, TSO6 and ECN features for each direction.
-pub(crate) const SEND_FEATURES: [u32; 4] =
-    [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_HOST_ECN];
-pub(crate) const RECEIVE_FEATURES: [u32; 4] = [
+/// The features for checksums, TSO4, TSO6, ECN, USO4 and USO6, in each direction.
+pub(crate) const SEND_FEATURES: [u32; 6] = [
+    VIRTIO_NET_F_CSUM,
+    VIRTIO_NET_F_HOST_TSO4,
+    VIRTIO_NET_F_HOST_TSO6,
+    VIRTIO_NET_F_HOST_ECN,
+    VIRTIO_NET_F_HOST_USO,
+    VIRTIO_NET_F_HOST_USO,
+];
+pub(crate) const RECEIVE_FEATURES: [u32; 6] = [
     VIRTIO_NET_F_GUEST_CSUM,
     VIRTIO_NET_F_GUEST_TSO4,
     VIRTIO_NET_F_GUEST_TSO6,
     VIRTIO_NET_F_GUEST_ECN,
+    VIRTIO_NET_F_GUEST_USO4,
+    VIRTIO_NET_F_GUEST_USO6,
 ];
 
-/// The offloads that a port may use in one direction.
-#[derive(Clone, Copy)]
-pub(crate) struct Capabilities {
-    pub(crate) checksum: bool,
-    pub(crate) tso4: bool,
-    pub(crate) tso6: bool,
-    ecn: bool,
-}
-
-impl Capabilities {
-    pub(crate) fn new(negotiated: Features, direction: [u32; 4]) -> Self {
-        let [checksum, tso4, tso6, ecn] = direction.map(|bit| negotiated.has(bit));
-        Self { checksum, tso4: checksum && tso4, tso6: checksum && tso6, ecn }
-    }
-
-    #[inline]
-    pub(crate) fn cover(self, offload: Offload) -> bool {
-        let covers_gso = |gso: Gso| {
-            (self.ecn || !gso.ecn)
-                && match gso.version {
-                    IpVersion::V4 => self.tso4,
-                    IpVersion::V6 => self.tso6,
-                }
-        };
-        (self.checksum || !matches!(offload.checksum, Checksum::Partial { .. }))
-            && offload.gso.is_none_or(covers_gso)
-    }
+pub(crate) fn capabilities(negotiated: Features, direction: [u32; 6]) -> Capabilities {
+    let [checksum, tso4, tso6, ecn, uso4, uso6] = direction.map(|bit| negotiated.has(bit));
+    // The header of a large UDP frame does not say which version of IP it is.
+    Capabilities { checksum, tso4, tso6, ecn, uso: uso4 && uso6 }
 }
 
 /// Returns `None` unless the header makes sense for a frame of `len` bytes.
@@ -77,14 +64,15 @@ pub(crate) fn decode(header: &[u8; HEADER_LEN], len: usize) -> Option<Offload> {
         Checksum::Unverified
     };
 
-    let version = match gso_type & !VIRTIO_NET_HDR_GSO_ECN {
+    let kind = match gso_type & !VIRTIO_NET_HDR_GSO_ECN {
         VIRTIO_NET_HDR_GSO_NONE => return Some(Offload { checksum, gso: None }),
-        VIRTIO_NET_HDR_GSO_TCPV4 => IpVersion::V4,
-        VIRTIO_NET_HDR_GSO_TCPV6 => IpVersion::V6,
+        VIRTIO_NET_HDR_GSO_TCPV4 => GsoKind::Tcp(IpVersion::V4),
+        VIRTIO_NET_HDR_GSO_TCPV6 => GsoKind::Tcp(IpVersion::V6),
+        _ if gso_type == VIRTIO_NET_HDR_GSO_UDP_L4 => GsoKind::Udp,
         _ => return None,
     };
     let gso = Gso {
-        version,
+        kind,
         size: NonZeroU16::new(word(4))
             .filter(|size| len <= MAX_SEGMENTS * usize::from(size.get()))?,
         header_len: usize::from(word(2)).min(len) as u16,
@@ -102,11 +90,12 @@ pub(crate) fn encode(offload: Offload, buffers: u16) -> [u8; HEADER_LEN] {
         Checksum::Partial { start, offset } => (VIRTIO_NET_HDR_F_NEEDS_CSUM, start, offset),
     };
     let (gso_type, header_len, size) = offload.gso.map_or((VIRTIO_NET_HDR_GSO_NONE, 0, 0), |gso| {
-        let version = match gso.version {
-            IpVersion::V4 => VIRTIO_NET_HDR_GSO_TCPV4,
-            IpVersion::V6 => VIRTIO_NET_HDR_GSO_TCPV6,
+        let kind = match gso.kind {
+            GsoKind::Tcp(IpVersion::V4) => VIRTIO_NET_HDR_GSO_TCPV4,
+            GsoKind::Tcp(IpVersion::V6) => VIRTIO_NET_HDR_GSO_TCPV6,
+            GsoKind::Udp => VIRTIO_NET_HDR_GSO_UDP_L4,
         };
-        (version | if gso.ecn { VIRTIO_NET_HDR_GSO_ECN } else { 0 }, gso.header_len, gso.size.get())
+        (kind | if gso.ecn { VIRTIO_NET_HDR_GSO_ECN } else { 0 }, gso.header_len, gso.size.get())
     });
     let words = [(gso_type << 8 | flags) as u16, header_len, size, start, offset, buffers];
     let mut header = [0; HEADER_LEN];

@@ -1,33 +1,47 @@
-//! virtio-net ports, the switch that joins them, and its uplinks.
+//! virtio-net ports, the switches that join them, and their uplinks.
 //!
-//! A switch lives on one poller with all its ports, so a frame goes from the sender's buffer to the
-//! receiver's in one copy. The [`switch`] task owns every receiving side; each transmit queue and
-//! each uplink is a task that borrows the switch for its turn.
+//! Each poller has one [`shard`] task, with its own copy of every switch and the receiving sides
+//! that live on it. Each transmit queue and each uplink's reader is a task that borrows its poller's
+//! shard for its turn. On one poller a frame goes from the sender's buffer to the receiver's in one
+//! copy. To another, it goes through a [`lane`].
 
-mod backlog;
-mod device;
+mod fabric;
+mod finish;
 mod frame;
+mod guest;
 mod header;
+mod ingress;
+mod lane;
+mod limits;
 mod mac;
+mod mac_table;
 mod port;
-mod receive;
-mod rx_ring;
+mod shard;
 mod switch;
-mod tap;
-mod transmit;
 mod uplink;
+mod vlan;
 
-pub use device::{NetDevice, NetOptions};
+pub use fabric::Fabric;
+pub use gangway_reassembly::Rules;
+pub use guest::{GuestOptions, NetDevice};
+pub use limits::Rates;
 pub use mac::MacAddress;
-pub use switch::SwitchHandle;
-pub use tap::TapError;
-pub use uplink::Uplink;
+pub use port::PortOptions;
+pub use uplink::{TapError, Uplink, XdpError};
 
 gangway_session::counters! {
     /// `tx` is what a port sends into the switch, and `rx` what it gets from there.
     pub struct NetCounters, tallied by Tally {
-        tx_frames, tx_bytes, rx_frames, rx_bytes, merged_segments, merged_frames,
-        tx_dropped_malformed, tx_dropped_spoofed,
-        rx_dropped_full, rx_dropped_unfit, rx_dropped_offline,
+        tx_frames, tx_bytes, rx_frames, rx_bytes, merged_segments, merged_frames, rule_frames,
+        tx_dropped_malformed, tx_dropped_spoofed, tx_dropped_vlan,
+        rx_dropped_full, rx_dropped_unfit, rx_dropped_offline, rx_dropped_rate, rx_dropped_busy,
+    }
+}
+
+impl Tally {
+    #[inline]
+    fn count_delivery(&mut self, len: usize) {
+        self.rx_frames += 1;
+        self.rx_bytes += len as u64;
     }
 }

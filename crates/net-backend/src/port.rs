@@ -1,58 +1,136 @@
-//! A switch's way out to one guest or uplink.
+//! A port: what all pollers know of it, and each one's way out to it.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use gangway_reassembly::FrameSource;
+use gangway_session::DeviceStatus;
 
 use crate::frame::Frame;
-use crate::receive::{Need, Receiver};
-use crate::tap::Tap;
-use crate::{NetCounters, Tally};
+use crate::guest::{Receiver, Target};
+use crate::lane::{Lanes, Note};
+use crate::limits::Limits;
+use crate::uplink::{TapWriter, XdpSockets};
+use crate::{MacAddress, NetCounters, Rates, Tally};
+
+#[derive(Clone)]
+pub struct PortOptions {
+    pub switch: String,
+    /// Makes it an access port, whose frames have no tags and belong to this VLAN.
+    pub vlan: Option<u16>,
+    /// The only address that the port may send from, and that no other port may.
+    pub mac: Option<MacAddress>,
+    /// Without `mac`: how many addresses it may learn, and how long they last when silent.
+    pub max_macs: usize,
+    pub mac_age: Duration,
+    pub tx: Rates,
+    pub rx: Rates,
+}
+
+pub(crate) struct PortInfo {
+    /// Ports and switches are numbered in the order in which they are added.
+    pub(crate) number: usize,
+    pub(crate) switch: usize,
+    pub(crate) options: PortOptions,
+    pub(crate) tx_limits: Option<Limits>,
+    pub(crate) rx_limits: Option<Limits>,
+    pub(crate) status: Arc<DeviceStatus>,
+    pub(crate) counters: Arc<NetCounters>,
+}
+
+pub(crate) enum Egress {
+    Guest(Receiver),
+    Tap(TapWriter),
+    Xdp(XdpSockets),
+    /// The uplink has no queue on this poller, but has one on that of this shard.
+    Elsewhere(usize),
+}
+
+/// What a port needs of its shard next.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Need {
+    /// Another look, once the guest has posted buffers.
+    pub(crate) buffers: bool,
+    /// Another look at this time.
+    pub(crate) time: Option<Instant>,
+}
+
+impl Need {
+    #[inline]
+    pub(crate) fn add_time(&mut self, time: Option<Instant>) {
+        if let Some(time) = time {
+            self.time = Some(self.time.map_or(time, |earlier| earlier.min(time)));
+        }
+    }
+}
 
 pub(crate) struct Port {
-    /// Set for an uplink, whose `receiver` stays empty.
-    tap: Option<Tap>,
-    pub(crate) receiver: Receiver,
+    pub(crate) info: Arc<PortInfo>,
+    pub(crate) egress: Egress,
     pub(crate) tally: Tally,
-    pub(crate) counters: Arc<NetCounters>,
-    /// The port is on the switch's list of those to settle.
+    /// The port is on the shard's list of those to settle.
     pub(crate) listed: bool,
 }
 
 impl Port {
-    pub(crate) fn new(tap: Option<Tap>, counters: Arc<NetCounters>) -> Self {
-        Self {
-            tap,
-            receiver: Receiver::default(),
-            tally: Tally::default(),
-            counters,
-            listed: false,
-        }
+    pub(crate) fn new(info: Arc<PortInfo>, egress: Egress) -> Self {
+        Self { info, egress, tally: Tally::default(), listed: false }
     }
 
-    #[inline]
-    pub(crate) fn send(&mut self, frame: &Frame<'_>, now: Instant) {
-        let Some(tap) = &mut self.tap else {
-            return self.receiver.receive(frame, now, &mut self.tally);
+    #[inline(always)]
+    pub(crate) fn send(&mut self, frame: &Frame<'_>, now: Instant, lanes: &mut Lanes) {
+        if let Some(limits) = &self.info.rx_limits {
+            if limits.closed_until(now).is_some() {
+                return self.tally.rx_dropped_rate += 1;
+            }
+            limits.charge(frame, now);
+        }
+        let (shard, queue) = match &mut self.egress {
+            Egress::Guest(receiver) => match receiver.steer(frame, &mut self.tally) {
+                Some(Target::Here { position }) => {
+                    return receiver.receive(position, frame, now, &mut self.tally);
+                }
+                Some(Target::Elsewhere { shard, pair }) => (shard, pair),
+                None => return self.tally.rx_dropped_offline += 1,
+            },
+            Egress::Elsewhere(shard) => (*shard, 0),
+            Egress::Tap(_) | Egress::Xdp(_) => return self.deliver(0, frame, now),
         };
-        match tap.send(frame).map_err(|error| error.raw_os_error()) {
-            Ok(()) => {
-                self.tally.rx_frames += 1;
-                self.tally.rx_bytes += frame.total_len() as u64;
-            }
-            Err(Some(libc::EAGAIN | libc::ENOBUFS | libc::ENOMEM)) => {
-                self.tally.rx_dropped_full += 1
-            }
-            Err(Some(libc::EIO | libc::EBADFD)) => self.tally.rx_dropped_offline += 1,
-            Err(_) => self.tally.rx_dropped_unfit += 1,
+        let note = Note::Frame { port: self.info.number, queue, offload: frame.offload };
+        self.tally.rx_dropped_busy += u64::from(!lanes.send(shard, note, frame));
+    }
+
+    /// Hands over a frame that has been steered to a queue on this poller.
+    #[inline(never)]
+    pub(crate) fn deliver(&mut self, queue: usize, frame: &Frame<'_>, now: Instant) {
+        let tally = &mut self.tally;
+        match &mut self.egress {
+            Egress::Guest(receiver) => match receiver.locate(queue, tally) {
+                Some(position) => receiver.receive(position, frame, now, tally),
+                None => tally.rx_dropped_offline += 1,
+            },
+            Egress::Tap(tap) => tap.send(frame, tally),
+            Egress::Xdp(sockets) => sockets.send(frame, tally),
+            Egress::Elsewhere(_) => tally.rx_dropped_offline += 1,
         }
     }
 
     #[inline]
     pub(crate) fn settle(&mut self, now: Instant) -> Need {
-        let need = self.receiver.settle(now, &mut self.tally);
-        self.tally.flush(&self.counters);
+        let need = match &mut self.egress {
+            Egress::Guest(receiver) => receiver.settle(now, &mut self.tally),
+            Egress::Xdp(sockets) => {
+                Need { buffers: false, time: sockets.flush(now, &self.info.status) }
+            }
+            Egress::Tap(_) | Egress::Elsewhere(_) => Need::default(),
+        };
+        self.tally.flush(&self.info.counters);
         need
+    }
+
+    pub(crate) fn receiver(&mut self) -> Option<(&mut Receiver, &mut Tally)> {
+        match &mut self.egress {
+            Egress::Guest(receiver) => Some((receiver, &mut self.tally)),
+            _ => None,
+        }
     }
 }

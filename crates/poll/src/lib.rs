@@ -2,10 +2,11 @@
 //!
 //! A [`Task`] moves to a poller by value, and comes back the same way. The poller gives it turns
 //! for as long as it finds work and a little longer, then parks it until one of its files becomes
-//! readable or its I/O completes. A poller whose tasks are all parked sleeps.
+//! readable, its I/O completes or its alarm is due. A poller whose tasks are all parked sleeps.
 
 mod handle;
 mod pool;
+mod rate;
 mod reactor;
 mod schedule;
 mod task;
@@ -14,5 +15,6 @@ mod worker;
 
 pub use handle::{Poller, TaskHandle};
 pub use pool::{Pool, StartError};
+pub use rate::RateLimit;
 pub use task::{Context, Task, TaskId};
 pub use transfer::{Operation, SECTOR_LEN, Transfer};

@@ -41,6 +41,10 @@ impl Pool {
         pollers.collect::<Result<_, _>>().map(Self)
     }
 
+    pub fn pollers(&self) -> &[Poller] {
+        &self.0
+    }
+
     /// The poller with the fewest tasks.
     pub fn least_loaded(&self) -> &Poller {
         self.0.iter().min_by_key(|poller| poller.task_count()).expect("a pool is never empty")

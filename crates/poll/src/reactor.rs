@@ -8,6 +8,7 @@ use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types};
 use slab::Slab;
@@ -103,9 +104,10 @@ impl Reactor {
     }
 
     /// Submits new entries and collects completions, entering the kernel only if there is a need.
-    /// With `sleep`, waits for a completion.
+    /// Waits for a completion, for up to `patience` if there is one.
     #[inline]
-    pub(crate) fn exchange(&mut self, sleep: bool) {
+    pub(crate) fn exchange(&mut self, patience: Option<Duration>) {
+        let sleep = patience != Some(Duration::ZERO);
         let mut queue = self.ring.submission();
         // SAFETY: as in `push`.
         while self.overflow.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
@@ -118,13 +120,16 @@ impl Reactor {
             return;
         }
         let wanted = u32::from(sleep && self.overflow.is_empty());
-        let flags = EnterFlags::GETEVENTS.bits();
-        // SAFETY: no argument is passed, and the flags ask for none.
+        let timeout = patience.filter(|_| sleep).map(types::Timespec::from);
+        let arguments = timeout.iter().fold(types::SubmitArgs::new(), types::SubmitArgs::timespec);
+        let flags = (EnterFlags::GETEVENTS | EnterFlags::EXT_ARG).bits();
+        // SAFETY: the argument is of the type that the flags announce, and outlives the call.
         let entered =
-            unsafe { self.ring.submitter().enter::<libc::sigset_t>(count, wanted, flags, None) };
+            unsafe { self.ring.submitter().enter(count, wanted, flags, Some(&arguments)) };
         if let Err(error) = entered {
             // The next round tries again. Any other error would be a mistake of ours.
-            let passing = [libc::EINTR, libc::EAGAIN, libc::EBUSY, libc::ENOMEM].map(Some);
+            let passing =
+                [libc::EINTR, libc::EAGAIN, libc::EBUSY, libc::ENOMEM, libc::ETIME].map(Some);
             assert!(passing.contains(&error.raw_os_error()), "io_uring_enter: {error}");
         }
     }

@@ -1,5 +1,6 @@
 //! A poller's tasks, and which of them get turns.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
@@ -18,6 +19,8 @@ struct Slot {
     task: Option<Box<dyn Task>>,
     /// `None` while the task is parked.
     last_work: Option<Instant>,
+    /// Set while the task is in `alarms`.
+    alarm: Option<Instant>,
     /// Set once the task is wanted back.
     recipient: Option<Recipient>,
 }
@@ -27,11 +30,18 @@ pub(crate) struct Schedule {
     slots: Slab<Slot>,
     /// The tasks that are not parked. The others cost a round nothing.
     active: Vec<usize>,
+    /// The parked tasks that want a turn at some time.
+    alarms: BTreeSet<(Instant, usize)>,
 }
 
 impl Schedule {
     pub(crate) fn insert(&mut self, task: Box<dyn Task>, now: Instant) -> usize {
-        let key = self.slots.insert(Slot { task: Some(task), last_work: None, recipient: None });
+        let key = self.slots.insert(Slot {
+            task: Some(task),
+            last_work: None,
+            alarm: None,
+            recipient: None,
+        });
         self.wake(key, now);
         key
     }
@@ -48,13 +58,21 @@ impl Schedule {
         let task = slot.task.as_deref_mut().expect("a running task is not woken");
         if slot.last_work.replace(now).is_none() {
             self.active.push(key);
+            if let Some(alarm) = slot.alarm.take() {
+                self.alarms.remove(&(alarm, key));
+            }
             task.unpark();
         }
         task
     }
 
-    pub(crate) fn all_parked(&self) -> bool {
-        self.active.is_empty()
+    /// How long the poller may sleep. `None` is until something happens.
+    #[inline]
+    pub(crate) fn idle_time(&self) -> Option<Duration> {
+        if !self.active.is_empty() {
+            return Some(Duration::ZERO);
+        }
+        self.alarms.first().map(|(alarm, _)| alarm.saturating_duration_since(Instant::now()))
     }
 
     /// Runs `action` on a task, with the rest of the poller as its context.
@@ -74,6 +92,9 @@ impl Schedule {
 
     /// Gives each active task one turn.
     pub(crate) fn round(&mut self, now: Instant, reactor: &mut Reactor) {
+        while let Some(&(_, key)) = self.alarms.first().filter(|(alarm, _)| *alarm <= now) {
+            self.wake(key, now);
+        }
         let mut position = 0;
         while let Some(&key) = self.active.get(position) {
             let worked = self.enter(key, now, reactor, |task, cx| task.turn(cx));
@@ -108,7 +129,8 @@ impl Schedule {
             && let Some(task) = &mut slot.task
         {
             if task.park() {
-                slot.last_work = None;
+                (slot.last_work, slot.alarm) = (None, task.alarm());
+                self.alarms.extend(slot.alarm.map(|alarm| (alarm, key)));
                 return false;
             }
             task.unpark();

@@ -19,6 +19,11 @@ pub trait Task: Any + Send {
     /// parked.
     fn park(&mut self) -> bool;
 
+    /// When to unpark the task that has just been parked, if nothing else does.
+    fn alarm(&self) -> Option<Instant> {
+        None
+    }
+
     /// Turns are about to begin again, so notifications are of no use.
     fn unpark(&mut self);
 

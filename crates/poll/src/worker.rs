@@ -25,7 +25,7 @@ impl Worker {
         let mut worker = Self { reactor, schedule: Schedule::default() };
         worker.reactor.watch(MAILBOX, 0, Arc::clone(doorbell));
         loop {
-            worker.reactor.exchange(worker.schedule.all_parked());
+            worker.reactor.exchange(worker.schedule.idle_time());
             let now = Instant::now();
             while let Some(event) = worker.reactor.next_event() {
                 match event {

@@ -1,45 +1,25 @@
 //! Holds TCP segments briefly, to hand them to a guest as one frame.
 
-use std::time::{Duration, Instant};
+use std::hash::{BuildHasher, Hasher};
+use std::time::Instant;
 
-use crate::packet::{Packet, Tcp};
-use crate::run::{self, Candidate, Run};
-use crate::{IpVersion, Offload};
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use slab::Slab;
 
-/// With a buffer of 64 KiB each, this holds 1 MiB at most.
-const MAX_RUNS: usize = 16;
-/// How long the first segment of a run waits for the others.
-const HOLD_TIME: Duration = Duration::from_micros(50);
+use crate::flow::{Flow, Store};
+use crate::merge::Segment;
+use crate::packet::{Layout, Packet};
+use crate::{Capabilities, FrameSource, GsoKind, Offload, Pieces, Rules};
 
-/// A frame whose headers are in private memory, while the rest may be elsewhere.
-pub trait FrameSource {
-    /// The start of the frame. A segment whose headers run past this is not merged.
-    fn head(&self) -> &[u8];
-
-    fn total_len(&self) -> usize;
-
-    /// Fills `out` from `offset` on. The offset is within the head, and the end within the frame.
-    fn copy_out(&self, offset: usize, out: &mut [u8]);
-}
-
-impl FrameSource for [u8] {
-    fn head(&self) -> &[u8] {
-        self
-    }
-
-    fn total_len(&self) -> usize {
-        self.len()
-    }
-
-    fn copy_out(&self, offset: usize, out: &mut [u8]) {
-        out.copy_from_slice(&self[offset..offset + out.len()]);
-    }
-}
+const MAX_FLOWS: usize = 1024;
 
 /// A frame that was held, and is now due.
 pub struct Output<'a> {
     pub offload: Offload,
-    pub frame: &'a [u8],
+    /// The start of the frame, with all its headers.
+    pub head: &'a [u8],
+    pub tail: Pieces<'a>,
     /// How many segments went into it.
     pub segments: u16,
 }
@@ -53,54 +33,44 @@ pub enum Verdict {
     Pass,
 }
 
-#[derive(PartialEq, Eq)]
-struct FlowKey {
-    ports: [u8; 4],
-    addresses: [u8; 32],
-}
-
-impl FlowKey {
-    fn new(head: &[u8], layout: Tcp) -> Self {
-        let mut key = Self { ports: [0; 4], addresses: [0; 32] };
-        let addresses = &head[layout.ip.addresses()];
-        key.ports.copy_from_slice(&head[layout.ip.transport..][..4]);
-        key.addresses[..addresses.len()].copy_from_slice(addresses);
-        key
-    }
-}
-
-struct Held {
-    key: FlowKey,
-    run: Run,
-    buffer: usize,
-    deadline: Instant,
-}
-
 /// The coalescer of one receive queue. It allocates only when it is made.
 pub struct Coalescer {
-    ipv4: bool,
-    ipv6: bool,
-    /// Oldest first.
-    held: Vec<Held>,
-    /// One zeroed allocation, so that the pages of unused buffers cost nothing.
-    buffers: Box<[u8]>,
-    free_buffers: Vec<usize>,
+    receiver: Capabilities,
+    rules: Rules,
+    store: Store,
+    flows: Slab<Flow>,
+    /// The flows' numbers by their keys. Two flows with one key would only flush each other, and a
+    /// sender cannot aim for that, since the hash has a secret seed.
+    table: HashTable<(u64, usize)>,
+    hasher: RandomState,
 }
 
 impl Coalescer {
-    /// The arguments say for which versions of IP the receiver takes merged frames.
-    pub fn new(ipv4: bool, ipv6: bool) -> Self {
+    pub fn new(receiver: Capabilities, rules: Rules) -> Self {
         Self {
-            ipv4,
-            ipv6,
-            held: Vec::with_capacity(MAX_RUNS),
-            buffers: vec![0; MAX_RUNS * run::MAX_LEN].into(),
-            free_buffers: (0..MAX_RUNS).collect(),
+            receiver,
+            rules,
+            store: Store::new(),
+            flows: Slab::with_capacity(MAX_FLOWS),
+            // A table that is at most half full is cleaned in place, and never grows.
+            table: HashTable::with_capacity(2 * MAX_FLOWS + 2),
+            hasher: RandomState::default(),
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.held.is_empty()
+    /// What is held under other rules leaves first.
+    #[inline]
+    pub fn set_rules(&mut self, rules: Rules, emit: impl FnMut(Output<'_>)) {
+        if rules != self.rules {
+            self.flush_all(emit);
+            self.rules = rules;
+        }
+    }
+
+    /// When [`flush_due`](Self::flush_due) next has something to do.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.store.oldest_flow().map(|oldest| self.flows[oldest].since + self.rules.hold)
     }
 
     /// Takes in the next frame. Whatever must be delivered before it goes to `emit`.
@@ -110,12 +80,18 @@ impl Coalescer {
         now: Instant,
         offload: Offload,
         frame: &F,
-        mut emit: impl FnMut(Output<'_>),
+        emit: impl FnMut(Output<'_>),
     ) -> Verdict {
-        match Packet::parse(frame.head()) {
-            Packet::Tcp(layout) => return self.push_tcp(now, offload, frame, layout, emit),
-            Packet::Obscure => self.flush_all(&mut emit),
-            Packet::Other => {}
+        if self.rules.enabled {
+            match Packet::parse(frame.head()) {
+                Packet::Tcp(layout)
+                    if self.receiver.covers_kind(GsoKind::Tcp(layout.ip.version)) =>
+                {
+                    return self.push_tcp(now, offload, frame, layout, emit);
+                }
+                Packet::Obscure => self.flush_all(emit),
+                _ => {}
+            }
         }
         Verdict::Pass
     }
@@ -125,68 +101,74 @@ impl Coalescer {
         now: Instant,
         offload: Offload,
         frame: &F,
-        layout: Tcp,
+        layout: Layout,
         mut emit: impl FnMut(Output<'_>),
     ) -> Verdict {
-        let wanted = match layout.ip.version {
-            IpVersion::V4 => self.ipv4,
-            IpVersion::V6 => self.ipv6,
-        };
-        if !wanted {
-            return Verdict::Pass;
+        let segment = Segment::inspect(frame, layout, offload)
+            .filter(|segment| self.receiver.ecn || !segment.has_cwr());
+        if segment.is_some() {
+            while !self.store.has_room(frame.total_len()) && self.flush_oldest(&mut emit) {}
         }
-        let key = FlowKey::new(frame.head(), layout);
-        let candidate = Candidate::new(frame, layout, offload);
 
-        if let Some(position) = self.held.iter().position(|held| held.key == key) {
-            let held = &mut self.held[position];
-            let buffer = buffer_at(&mut self.buffers, held.buffer);
-            let joined = candidate.as_ref().is_some_and(|next| held.run.extend(next, buffer));
-            if !joined || held.run.closed {
-                self.flush(position, &mut emit);
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(&frame.head()[layout.ip.addresses()]);
+        hasher.write_u32(layout.ports(frame.head()));
+        let key = hasher.finish();
+
+        if let Some(&(_, number)) = self.table.find(key, |entry| entry.0 == key) {
+            let flow = &mut self.flows[number];
+            let added = segment
+                .is_some_and(|segment| flow.add(number, (layout, segment, frame), &mut self.store));
+            if !added || flow.is_complete(self.rules.max_segments) {
+                self.flush(number, &mut emit);
             }
-            if joined {
+            if added {
                 return Verdict::Taken;
             }
         }
 
-        let Some(first) = candidate.filter(Candidate::is_worth_holding) else {
+        // After a push, or a frame so short that it is padded, the sender has no more to add.
+        let Some(first) =
+            segment.filter(|first| !first.is_pushed() && first.end(layout) == frame.total_len())
+        else {
             return Verdict::Pass;
         };
-        if self.free_buffers.is_empty() {
-            self.flush(0, &mut emit);
+        if self.flows.len() == MAX_FLOWS {
+            self.flush_oldest(&mut emit);
         }
-        let Some(&buffer) = self.free_buffers.last() else { return Verdict::Pass };
-        let Some(run) = Run::start(&first, buffer_at(&mut self.buffers, buffer)) else {
+        let number = self.flows.vacant_key();
+        let Some(flow) = Flow::start((number, key), now, (layout, first, frame), &mut self.store)
+        else {
             return Verdict::Pass;
         };
-        self.free_buffers.pop();
-        self.held.push(Held { key, run, buffer, deadline: now + HOLD_TIME });
+        self.flows.insert(flow);
+        self.table.insert_unique(key, (key, number), |entry| entry.0);
         Verdict::Taken
     }
 
     /// Emits what has been held long enough.
     #[inline]
     pub fn flush_due(&mut self, now: Instant, mut emit: impl FnMut(Output<'_>)) {
-        while self.held.first().is_some_and(|oldest| oldest.deadline <= now) {
-            self.flush(0, &mut emit);
+        while self.deadline().is_some_and(|deadline| deadline <= now) {
+            self.flush_oldest(&mut emit);
         }
     }
 
     pub fn flush_all(&mut self, mut emit: impl FnMut(Output<'_>)) {
-        while !self.held.is_empty() {
-            self.flush(0, &mut emit);
+        while self.flush_oldest(&mut emit) {}
+    }
+
+    /// Returns whether anything was held.
+    fn flush_oldest(&mut self, emit: &mut impl FnMut(Output<'_>)) -> bool {
+        self.store.oldest_flow().map(|oldest| self.flush(oldest, emit)).is_some()
+    }
+
+    fn flush(&mut self, number: usize, emit: &mut impl FnMut(Output<'_>)) {
+        let flow = &self.flows[number];
+        flow.release(&mut self.store, emit);
+        if let Ok(entry) = self.table.find_entry(flow.key, |entry| entry.1 == number) {
+            entry.remove();
         }
+        self.flows.remove(number);
     }
-
-    fn flush(&mut self, position: usize, emit: &mut impl FnMut(Output<'_>)) {
-        let Held { run, buffer, .. } = self.held.remove(position);
-        let (offload, frame) = run.finish(buffer_at(&mut self.buffers, buffer));
-        emit(Output { offload, frame, segments: run.segments });
-        self.free_buffers.push(buffer);
-    }
-}
-
-fn buffer_at(buffers: &mut [u8], index: usize) -> &mut [u8] {
-    &mut buffers[index * run::MAX_LEN..][..run::MAX_LEN]
 }

@@ -2,13 +2,21 @@
 
 mod checksum;
 mod coalesce;
+mod flow;
+mod frame;
+mod merge;
 mod offload;
 mod packet;
-mod run;
+pub mod rule_frame;
+mod rules;
 mod segment;
+mod spool;
 
 pub use checksum::finish_checksum;
-pub use coalesce::{Coalescer, FrameSource, Output, Verdict};
-pub use offload::{Checksum, Gso, IpVersion, Offload};
+pub use coalesce::{Coalescer, Output, Verdict};
+pub use frame::{FrameSource, Pieces};
+pub use offload::{Capabilities, Checksum, Gso, GsoKind, IpVersion, Offload};
 pub use packet::flow_hash;
-pub use segment::{NotTcp, segment};
+pub use rules::Rules;
+pub use segment::{Uncuttable, segment};
+pub use spool::Spool;

@@ -1,4 +1,4 @@
-//! Finds the headers of an Ethernet frame, and rewrites those of a TCP segment.
+//! Finds the headers of an Ethernet frame, and rewrites those of a TCP or UDP segment.
 
 use std::ops::Range;
 
@@ -19,20 +19,23 @@ pub(crate) mod ipv4 {
     pub(crate) const DONT_FRAGMENT: u8 = 0x40;
 }
 
+/// Offsets in a UDP header.
+mod udp {
+    pub(super) const LEN: usize = 4;
+    pub(super) const CHECKSUM: usize = 6;
+    pub(super) const PAYLOAD: usize = 8;
+}
+
 /// Offsets in an IPv6 header.
-pub(crate) mod ipv6 {
+mod ipv6 {
     pub(crate) const PAYLOAD_LEN: usize = 4;
-    pub(crate) const NEXT_HEADER: usize = 6;
 }
 
 /// Offsets and flags in a TCP header.
 pub(crate) mod tcp {
     pub(crate) const SEQUENCE: usize = 4;
-    pub(crate) const ACKNOWLEDGEMENT: usize = 8;
     pub(crate) const FLAGS: usize = 13;
-    pub(crate) const WINDOW: usize = 14;
     pub(crate) const CHECKSUM: usize = 16;
-    pub(crate) const URGENT: usize = 18;
 
     pub(crate) const FIN: u8 = 0x01;
     pub(crate) const PSH: u8 = 0x08;
@@ -52,15 +55,16 @@ pub(crate) struct Ip {
     fragment: bool,
 }
 
-/// Where a TCP segment's parts lie in its frame.
+/// Where a TCP segment's or UDP datagram's parts lie in its frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Tcp {
+pub(crate) struct Layout {
     pub(crate) ip: Ip,
     pub(crate) payload: usize,
 }
 
 pub(crate) enum Packet {
-    Tcp(Tcp),
+    Tcp(Layout),
+    Udp(Layout),
     /// May belong to a TCP flow, but we cannot tell which.
     Obscure,
     Other,
@@ -135,6 +139,12 @@ impl Packet {
     #[inline]
     pub(crate) fn parse(frame: &[u8]) -> Self {
         let Some(ip) = Ip::parse(frame) else { return Self::Other };
+        if ip.protocol == IpNumber::UDP
+            && !ip.fragment
+            && ip.transport + udp::PAYLOAD <= frame.len()
+        {
+            return Self::Udp(Layout { ip, payload: ip.transport + udp::PAYLOAD });
+        }
         if ip.protocol != IpNumber::TCP {
             let hides_protocol = ip.protocol.is_ipv6_ext_header_value()
                 && ip.protocol != IpNumber::ENCAPSULATING_SECURITY_PAYLOAD;
@@ -142,33 +152,43 @@ impl Packet {
         }
         match frame.get(ip.transport..).map(TcpHeaderSlice::from_slice) {
             Some(Ok(header)) if !ip.fragment => {
-                Self::Tcp(Tcp { ip, payload: ip.transport + header.slice().len() })
+                Self::Tcp(Layout { ip, payload: ip.transport + header.slice().len() })
             }
             _ => Self::Obscure,
         }
     }
 }
 
-impl Tcp {
+impl Layout {
+    #[inline]
+    pub(crate) fn ports(&self, frame: &[u8]) -> u32 {
+        read_u32(frame, self.ip.transport)
+    }
+
+    pub(crate) fn checksum_offset(&self) -> usize {
+        if self.ip.protocol == IpNumber::TCP { tcp::CHECKSUM } else { udp::CHECKSUM }
+    }
+
+    /// For TCP only, as is `sequence`.
+    #[inline]
     pub(crate) fn flags(&self, frame: &[u8]) -> u8 {
         frame[self.ip.transport + tcp::FLAGS]
     }
 
+    #[inline]
     pub(crate) fn sequence(&self, frame: &[u8]) -> u32 {
-        let at = self.ip.transport + tcp::SEQUENCE;
-        u32::from(read_u16(frame, at)) << 16 | u32::from(read_u16(frame, at + 2))
+        read_u32(frame, self.ip.transport + tcp::SEQUENCE)
     }
 
     /// The sum of the pseudo-header, for a segment that ends at `end`.
     pub(crate) fn pseudo_sum(&self, frame: &[u8], end: usize) -> u16 {
         let [high, low] = ((end - self.ip.transport) as u16).to_be_bytes();
-        sum(sum(0, &frame[self.ip.addresses()]), &[0, IpNumber::TCP.0, high, low])
+        sum(sum(0, &frame[self.ip.addresses()]), &[0, self.ip.protocol.0, high, low])
     }
 
-    /// Makes the headers fit the length of `frame`, and leaves the TCP checksum partial.
-    pub(crate) fn fit_headers(&self, frame: &mut [u8]) {
+    /// Makes the headers fit a frame that ends at `end`, and leaves the transport's checksum partial.
+    pub(crate) fn fit_headers(&self, frame: &mut [u8], end: usize) {
         let Ip { start, transport, .. } = self.ip;
-        let end = frame.len();
         match self.ip.version {
             IpVersion::V4 => {
                 write_u16(frame, start + ipv4::TOTAL_LEN, (end - start) as u16);
@@ -179,7 +199,10 @@ impl Tcp {
                 write_u16(frame, start + ipv6::PAYLOAD_LEN, (end - start - IPV6_HEADER_LEN) as u16)
             }
         }
-        write_u16(frame, transport + tcp::CHECKSUM, self.pseudo_sum(frame, end));
+        if self.ip.protocol == IpNumber::UDP {
+            write_u16(frame, transport + udp::LEN, (end - transport) as u16);
+        }
+        write_u16(frame, transport + self.checksum_offset(), self.pseudo_sum(frame, end));
     }
 }
 
@@ -197,6 +220,13 @@ pub fn flow_hash(frame: &[u8]) -> u32 {
     (words.fold(0, mix) >> 32) as u32
 }
 
+#[inline]
+fn read_u32(frame: &[u8], at: usize) -> u32 {
+    let bytes = &frame[at..at + 4];
+    u32::from_be_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
+}
+
+#[inline]
 pub(crate) fn read_u16(frame: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([frame[at], frame[at + 1]])
 }

@@ -1,34 +1,31 @@
-//! Cuts a large TCP frame into segments, for a receiver that cannot take it whole.
-
-use std::num::NonZeroU16;
+//! Cuts a large TCP or UDP frame into segments, for a receiver that cannot take it whole.
 
 use crate::packet::{Packet, ipv4, read_u16, tcp, write_u16};
-use crate::{IpVersion, finish_checksum};
+use crate::{Gso, GsoKind, IpVersion, finish_checksum};
 
 /// Each segment repeats the headers, so long ones would multiply a sender's bytes.
 const MAX_HEADER_LEN: usize = 256;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the frame is not a TCP segment that can be cut up")]
-pub struct NotTcp;
+#[error("the frame is not what its header says, or cannot be cut up")]
+pub struct Uncuttable;
 
-/// Passes `emit` each segment of up to `size` payload bytes, with its checksums complete.
-/// `frame` is left garbled.
-pub fn segment(
-    frame: &mut [u8],
-    size: NonZeroU16,
-    mut emit: impl FnMut(&[u8]),
-) -> Result<(), NotTcp> {
-    let Packet::Tcp(layout) = Packet::parse(frame) else { return Err(NotTcp) };
+/// Passes `emit` each segment, with its checksums complete. `frame` is left garbled.
+pub fn segment(frame: &mut [u8], gso: Gso, mut emit: impl FnMut(&[u8])) -> Result<(), Uncuttable> {
+    let layout = match (Packet::parse(frame), gso.kind) {
+        (Packet::Tcp(layout), GsoKind::Tcp(_)) | (Packet::Udp(layout), GsoKind::Udp) => layout,
+        _ => return Err(Uncuttable),
+    };
     let (header_len, transport, size) =
-        (layout.payload, layout.ip.transport, usize::from(size.get()));
+        (layout.payload, layout.ip.transport, usize::from(gso.size.get()));
     let payload_len = frame.len() - header_len;
     if header_len > MAX_HEADER_LEN
         || header_len + size.min(payload_len) - layout.ip.start > u16::MAX.into()
     {
-        return Err(NotTcp);
+        return Err(Uncuttable);
     }
-    let (sequence, flags) = (layout.sequence(frame), layout.flags(frame));
+    let tcp_fields =
+        (gso.kind != GsoKind::Udp).then(|| (layout.sequence(frame), layout.flags(frame)));
 
     for offset in (0..payload_len.max(1)).step_by(size) {
         let end = payload_len.min(offset + size);
@@ -41,13 +38,15 @@ pub fn segment(
             let id = layout.ip.start + ipv4::ID;
             write_u16(segment, id, read_u16(segment, id).wrapping_add(1));
         }
-        let only_first = if offset == 0 { 0 } else { tcp::CWR };
-        let only_last = if end == payload_len { 0 } else { tcp::FIN | tcp::PSH };
-        segment[transport + tcp::FLAGS] = flags & !(only_first | only_last);
-        segment[transport + tcp::SEQUENCE..][..4]
-            .copy_from_slice(&sequence.wrapping_add(offset as u32).to_be_bytes());
-        layout.fit_headers(segment);
-        finish_checksum(segment, transport as u16, tcp::CHECKSUM as u16);
+        if let Some((sequence, flags)) = tcp_fields {
+            let only_first = if offset == 0 { 0 } else { tcp::CWR };
+            let only_last = if end == payload_len { 0 } else { tcp::FIN | tcp::PSH };
+            segment[transport + tcp::FLAGS] = flags & !(only_first | only_last);
+            segment[transport + tcp::SEQUENCE..][..4]
+                .copy_from_slice(&sequence.wrapping_add(offset as u32).to_be_bytes());
+        }
+        layout.fit_headers(segment, segment.len());
+        finish_checksum(segment, transport as u16, layout.checksum_offset() as u16);
         emit(segment);
     }
     Ok(())

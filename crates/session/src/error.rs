@@ -19,8 +19,6 @@ pub(crate) enum Refusal {
     BehindIommu,
     #[error("the guest uses a legacy virtio driver: virtio 1.0 or later is needed")]
     LegacyDriver,
-    #[error("ring base {0} is more than 16 bits")]
-    BadBase(u32),
     #[error("a queue has no kick file descriptor")]
     NoKick,
     #[error("a queue's notifier is not an eventfd")]

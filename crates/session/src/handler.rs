@@ -113,7 +113,7 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
     }
 
     fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
-        RingLayout::check_size(size).map_err(Refusal::from)?;
+        self.session.ring_features().check_size(size).map_err(Refusal::from)?;
         Ok(self.session.change_queue(index as usize, |queue| queue.layout.size = size)?)
     }
 
@@ -132,7 +132,6 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
     }
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
-        let base = u16::try_from(base).map_err(|_| Refusal::BadBase(base))?;
         Ok(self.session.change_queue(index as usize, |queue| queue.base = base)?)
     }
 
@@ -141,7 +140,7 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
             queue.kick = None;
             queue.base
         })?;
-        Ok(VhostUserVringState::new(index, base.into()))
+        Ok(VhostUserVringState::new(index, base))
     }
 
     fn set_vring_kick(&mut self, index: u8, file: Option<File>) -> Result<()> {

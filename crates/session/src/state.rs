@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use gangway_vring::{GuestMemory, MemoryError, RingFeatures, RingLayout, SplitQueue};
+use gangway_vring::{GuestMemory, MemoryError, Queue, RingFeatures, RingLayout};
 use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
-use virtio_bindings::virtio_config::{VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_VERSION_1};
+use virtio_bindings::virtio_config::{
+    VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1,
+};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 use crate::error::Refusal;
@@ -18,7 +20,7 @@ const VHOST_USER_F_PROTOCOL_FEATURES: u32 = 30;
 #[derive(Clone, Default)]
 pub(crate) struct QueueSetup {
     pub(crate) layout: RingLayout,
-    pub(crate) base: u16,
+    pub(crate) base: u32,
     /// Present from the queue's start until its stop.
     pub(crate) kick: Option<Notifier>,
     pub(crate) call: Option<Notifier>,
@@ -51,6 +53,7 @@ impl<'a> Session<'a> {
             VIRTIO_F_VERSION_1,
             VIRTIO_RING_F_INDIRECT_DESC,
             VIRTIO_RING_F_EVENT_IDX,
+            VIRTIO_F_RING_PACKED,
             VHOST_USER_F_PROTOCOL_FEATURES,
             // QEMU demands this for a confidential VM, with REPLY_ACK and BACKEND_REQ.
             VIRTIO_F_ACCESS_PLATFORM,
@@ -96,6 +99,15 @@ impl<'a> Session<'a> {
             self.attach_all()?;
         }
         Ok(())
+    }
+
+    pub(crate) fn ring_features(&self) -> RingFeatures {
+        RingFeatures {
+            indirect: self.features.has(VIRTIO_RING_F_INDIRECT_DESC),
+            event_index: self.features.has(VIRTIO_RING_F_EVENT_IDX),
+            packed: self.features.has(VIRTIO_F_RING_PACKED),
+            in_order: self.features.has(VIRTIO_F_IN_ORDER),
+        }
     }
 
     pub(crate) fn change_memory(
@@ -163,12 +175,8 @@ impl<'a> Session<'a> {
         if !self.features.has(VIRTIO_F_VERSION_1) {
             return Err(Refusal::LegacyDriver);
         }
-        let features = RingFeatures {
-            indirect: self.features.has(VIRTIO_RING_F_INDIRECT_DESC),
-            event_index: self.features.has(VIRTIO_RING_F_EVENT_IDX),
-        };
         let status = Arc::clone(self.device.status());
-        match SplitQueue::new(Arc::clone(&self.memory), setup.layout, features, setup.base) {
+        match Queue::new(Arc::clone(&self.memory), setup.layout, self.ring_features(), setup.base) {
             Ok(ring) => {
                 let (call, error) = (setup.call.clone(), setup.error.clone());
                 let queue = Virtqueue { ring, index, kick, call, error, status, broken: false };

@@ -6,7 +6,7 @@ use std::io::{self, IoSliceMut, Write};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use gangway_vring::SplitQueue;
+use gangway_vring::Queue;
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use crate::DeviceStatus;
@@ -50,7 +50,7 @@ impl Notifier {
 
 /// A queue that a device serves. After a fault it stays empty until the VMM sets it up again.
 pub struct Virtqueue {
-    pub ring: SplitQueue,
+    pub ring: Queue,
     pub(crate) index: usize,
     pub(crate) kick: Notifier,
     pub(crate) call: Option<Notifier>,

@@ -24,8 +24,10 @@ pub enum MemoryError {
 /// A ring that breaks the virtio specification or one of our limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RingError {
-    #[error("ring size {0} is not a power of two up to 32768")]
+    #[error("ring size {0} is not from 1 to 32768, or no power of two for a split ring")]
     BadSize(u32),
+    #[error("ring base {0:#x} lies outside the ring")]
+    BadBase(u32),
     #[error("the ring at {0:#x} is misaligned")]
     Misaligned(u64),
     #[error("the ring at {0:#x} is outside shared memory")]

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use gangway_vring::{GuestMemory, RegionLayout, RingError, RingFeatures, RingLayout, SplitQueue};
+use gangway_vring::{GuestMemory, Head, RegionLayout, RingError, RingFeatures, RingLayout};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -34,7 +34,7 @@ type Raw = (u64, u32, u16, u16);
 
 struct Twins {
     file: File,
-    ours: SplitQueue,
+    ours: gangway_vring::Queue,
     their_memory: GuestMemoryMmap,
     theirs: Queue,
     size: u16,
@@ -61,11 +61,11 @@ impl Twins {
         let [descriptors, available, used] =
             [DESCRIPTORS, AVAILABLE, USED].map(|part| VMM_OFFSET + part);
         let layout = RingLayout { size: size.into(), descriptors, available, used };
-        let ours = SplitQueue::new(
+        let ours = gangway_vring::Queue::new(
             Arc::new(memory),
             layout,
-            RingFeatures { indirect: true, event_index },
-            base,
+            RingFeatures { indirect: true, event_index, ..RingFeatures::default() },
+            base.into(),
         )
         .unwrap();
 
@@ -131,8 +131,8 @@ impl Twins {
 
     /// Both sides read the next chain, fill it, and complete it.
     fn serve(&mut self, head: u16, buffers: &[Descriptor]) {
-        let mut ours = self.ours.chain(0).expect("we have the chain too");
-        assert_eq!(ours.head, head);
+        let mut ours = self.ours.window().chain(0).expect("we have the chain too");
+        assert_eq!(ours.head.id, head);
         for (number, buffer) in buffers.iter().enumerate().filter(|(_, buffer)| buffer.len() > 0) {
             let mut expected = vec![number as u8 + 1; buffer.len() as usize];
             if buffer.is_write_only() {
@@ -146,8 +146,8 @@ impl Twins {
             }
         }
         assert!(ours.readable.is_empty() && ours.writable.is_empty());
-        let (_, written) = self.ours.take().unwrap();
-        self.ours.complete(head, written);
+        let (taken, written) = self.ours.take().unwrap();
+        self.ours.complete(taken, written);
         let their_written =
             buffers.iter().filter(|buffer| buffer.is_write_only()).map(Descriptor::len).sum();
         self.theirs.add_used(&self.their_memory, head, their_written).unwrap();
@@ -242,7 +242,7 @@ fn valid_traffic_gives_the_same_bytes_completions_and_notifications() {
                 twins.ours.fill(batch).unwrap();
                 let (head, buffers) = twins.their_chain().expect("the chain is valid");
                 twins.serve(head, &buffers);
-                assert_eq!(twins.ours.base(), twins.theirs.next_avail());
+                assert_eq!(twins.ours.base(), u32::from(twins.theirs.next_avail()));
             }
             assert_eq!(twins.ours.fill(batch), Ok(0));
             assert_eq!(
@@ -290,7 +290,7 @@ fn we_refuse_exactly_the_chains_that_the_oracle_cannot_finish() {
         heads.iter().for_each(|&head| twins.offer(head));
         for _ in &heads {
             let ours =
-                if twins.ours.window_len() == 0 { twins.ours.fill(8).map(drop) } else { Ok(()) };
+                if twins.ours.window().is_empty() { twins.ours.fill(8).map(drop) } else { Ok(()) };
             outcomes.borrow_mut().insert(ours.as_ref().err().map(std::mem::discriminant));
             match (ours, twins.their_chain()) {
                 (Ok(()), Some((head, buffers))) => twins.serve(head, &buffers),
@@ -332,7 +332,7 @@ fn no_interrupt_is_honoured_without_event_index() {
     let mut twins = Twins::new(8, false, 0);
     for (flags, wanted) in [(1u16, false), (0, true)] {
         twins.poke(AVAILABLE, &flags.to_le_bytes());
-        twins.ours.complete(0, 0);
+        twins.ours.complete(Head::default(), 0);
         assert_eq!(twins.ours.publish(), wanted);
     }
 }

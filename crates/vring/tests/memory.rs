@@ -5,8 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use gangway_vring::{
-    GuestMemory, MAX_REGIONS, MemoryError, RegionLayout, RingError, RingFeatures, RingLayout,
-    SplitQueue,
+    GuestMemory, MAX_REGIONS, MemoryError, Queue, RegionLayout, RingError, RingFeatures, RingLayout,
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -22,10 +21,10 @@ fn region(address: u64, size: u64) -> RegionLayout {
     RegionLayout { guest_address: address, vmm_address: address, file_offset: 0, size }
 }
 
-fn queue(file: &File, region: RegionLayout, ring: RingLayout) -> Result<SplitQueue, RingError> {
+fn queue(file: &File, region: RegionLayout, ring: RingLayout) -> Result<Queue, RingError> {
     let mut memory = GuestMemory::default();
     memory.add(region, file.try_clone().unwrap()).unwrap();
-    SplitQueue::new(Arc::new(memory), ring, RingFeatures::default(), 0)
+    Queue::new(Arc::new(memory), ring, RingFeatures::default(), 0)
 }
 
 #[test]
@@ -77,7 +76,7 @@ fn a_region_need_not_start_or_end_on_a_page() {
     file.write_all_at(b"last", 4996).unwrap();
     assert_eq!(queue.fill(1), Ok(1));
     let mut read = [0; 4];
-    queue.chain(0).unwrap().readable.read(&mut read);
+    queue.window().chain(0).unwrap().readable.read(&mut read);
     assert_eq!(&read, b"last");
 }
 

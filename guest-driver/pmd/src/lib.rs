@@ -15,7 +15,7 @@ pub use vhost_user::{Connection, Queue};
 pub enum Error {
     #[error("shared memory has no room for {0} more bytes")]
     OutOfMemory(u32),
-    #[error("ring size {0} is not a power of two")]
+    #[error("ring size {0} is not from 1 to 32768, or no power of two for a split ring")]
     BadRingSize(u16),
     #[error("the ring has too few free descriptors")]
     RingFull,

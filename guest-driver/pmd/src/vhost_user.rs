@@ -9,7 +9,6 @@ use vhost::vhost_user::{
 };
 use vhost::{VhostBackend, VringConfigData};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vmm_sys_util::poll::PollContext;
 
@@ -21,7 +20,7 @@ pub struct Connection {
     /// For messages that have no method here.
     pub frontend: Frontend,
     memory: SharedMemory,
-    event_index: bool,
+    features: u64,
 }
 
 impl Connection {
@@ -44,11 +43,7 @@ impl Connection {
         frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
         frontend.set_features(wanted)?;
         frontend.set_mem_table(&[memory.describe()?])?;
-        Ok(Self {
-            frontend,
-            memory: memory.clone(),
-            event_index: features.contains(&VIRTIO_RING_F_EVENT_IDX),
-        })
+        Ok(Self { frontend, memory: memory.clone(), features: wanted })
     }
 
     /// The first `len` bytes of the device's configuration space.
@@ -57,12 +52,12 @@ impl Connection {
         Ok(self.frontend.get_config(0, len, VhostUserConfigFlags::empty(), &blank)?.1)
     }
 
-    /// Makes a queue whose indices stand at `base`, and starts it.
-    pub fn add_queue(&mut self, index: usize, size: u16, base: u16) -> Result<Queue> {
+    /// Makes a queue as if `passed` entries had gone through it, and starts it.
+    pub fn add_queue(&mut self, index: usize, size: u16, passed: u16) -> Result<Queue> {
         let eventfd = || EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC);
-        let ring = Ring::new(&self.memory, size, self.event_index, base)?;
+        let ring = Ring::new(&self.memory, size, self.features, passed)?;
         let queue = Queue { ring, index, kick: eventfd()?, call: eventfd()?, error: eventfd()? };
-        self.start(&queue, base)?;
+        self.start(&queue, queue.ring.base())?;
         Ok(queue)
     }
 

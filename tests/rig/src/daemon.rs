@@ -61,6 +61,17 @@ impl Daemon {
             .unwrap_or_else(|| panic!("{device} has no counter {counter}"))
     }
 
+    /// The frames that a port has dropped, for any cause.
+    pub fn drops(&self, device: &str) -> u64 {
+        let device = self.device(device);
+        let drops =
+            device.as_object().into_iter().flatten().filter(|(key, _)| key.contains("_dropped_"));
+        drops
+            .filter_map(|(_, count)| count.as_u64())
+            .reduce(|sum, count| sum + count)
+            .expect("it is a port")
+    }
+
     #[track_caller]
     pub fn wait_for_counter(&self, device: &str, counter: &str, value: u64) {
         wait_until(&format!("{device} has {counter} = {value}"), || {
@@ -103,9 +114,18 @@ impl Daemon {
 
     /// Resident memory in KiB, with the guest pages that the daemon has touched.
     pub fn resident_kib(&self) -> u64 {
+        self.status_kib("VmRSS:")
+    }
+
+    /// Resident memory in KiB that is the daemon's own.
+    pub fn private_kib(&self) -> u64 {
+        self.status_kib("RssAnon:")
+    }
+
+    fn status_kib(&self, field: &str) -> u64 {
         let status = fs::read_to_string(self.proc("status")).expect("the daemon is alive");
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
         line.and_then(|line| line.trim_end_matches("kB").trim().parse().ok())
-            .expect("status has VmRSS")
+            .expect("status has the field")
     }
 }

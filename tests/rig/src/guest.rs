@@ -154,6 +154,11 @@ impl Guest {
         self.run(&format!("{} --rw=randwrite --verify_only", fio(disk, mib)));
     }
 
+    /// The TCP segments that have come with a bad checksum.
+    pub fn checksum_errors(&mut self) -> u64 {
+        self.run("awk '/^Tcp: [0-9]/ { print $NF }' /proc/net/snmp").parse().expect("it is a count")
+    }
+
     /// The bytes that have gone through swiotlb since boot.
     pub fn bounced_bytes(&mut self) -> u64 {
         let histogram = self.run("cat /sys/kernel/tracing/events/swiotlb/swiotlb_bounced/hist");

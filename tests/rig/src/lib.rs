@@ -3,16 +3,19 @@
 //! Whatever goes wrong here is a panic that says what, with the log of the process at fault.
 
 mod daemon;
+pub mod frames;
 mod guest;
 mod libblkio;
+pub mod memory;
 mod network;
+pub mod nic;
 mod process;
 mod testpmd;
 
 pub use daemon::Daemon;
 pub use guest::{Guest, GuestConfig, Image, accelerator};
 pub use libblkio::{BlkClient, BlkRequest};
-pub use network::{HOST_V4, HOST_V6, Network};
+pub use network::{HOST_V4, HOST_V6, Network, serve_once};
 pub use process::{PATIENCE, Process, command, run, wait_until};
 pub use testpmd::{Pages, VirtioUser, testpmd};
 

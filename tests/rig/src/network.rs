@@ -1,7 +1,7 @@
 //! A network namespace, in which this process plays the host.
 
 use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -30,10 +30,45 @@ impl Network {
         run(&mut command("ip", arguments))
     }
 
+    /// The frames that the host has received on `link`.
+    pub fn received(&self, link: &str) -> u64 {
+        // Unlike /sys, this follows the thread's namespace.
+        let table = std::fs::read_to_string("/proc/thread-self/net/dev").expect("/proc is mounted");
+        let row = table.lines().find_map(|row| row.trim().strip_prefix(link)?.strip_prefix(':'));
+        row.and_then(|row| row.split_whitespace().nth(1)?.parse().ok()).expect("the link exists")
+    }
+
     /// Gives the host its addresses on `tap`.
     pub fn configure(&self, tap: &str) {
         self.ip(&format!("address add {HOST_V4}/24 dev {tap}"));
         self.ip(&format!("address add {HOST_V6}/64 dev {tap} nodad"));
+    }
+
+    /// Gives the host the address of station 1 on `link`, and tells it where stations 2 and 3 are:
+    /// both behind the address of station 2.
+    pub fn introduce(&self, link: &str) {
+        self.ip(&format!("link set {link} address 02:00:00:00:00:01"));
+        self.configure(link);
+        for station in [2, 3] {
+            self.ip(&format!(
+                "neighbour add 192.0.2.{station} lladdr 02:00:00:00:00:02 dev {link}"
+            ));
+        }
+    }
+
+    /// Makes a veth pair in the place of a NIC, `nic0`, and of the far end of its cable, `far0`.
+    pub fn lay_cable(&self, queues: usize) {
+        let queues = format!("numrxqueues {queues} numtxqueues {queues}");
+        self.ip(&format!("link add nic0 {queues} type veth peer name far0 {queues}"));
+        // A wire carries no offloads.
+        run(&mut command("ethtool", "--features far0 tx off"));
+        self.ip("link set nic0 up");
+        self.ip("link set far0 up");
+    }
+
+    /// Sets a sysctl of this namespace, which is named by its path under /proc/sys/net.
+    pub fn set(&self, name: &str, value: &str) {
+        std::fs::write(format!("/proc/sys/net/{name}"), value).expect("the kernel has the setting");
     }
 
     /// Makes the host send wire-sized segments, as if they came from a NIC.
@@ -45,20 +80,21 @@ impl Network {
     pub fn download(&self, guest: &mut Guest, host: IpAddr, len: usize) {
         let data = random_bytes(len as u64, len);
         let expected = sha256(&data);
-        let (port, server) = serve_once(host, move |mut stream| stream.write_all(&data));
-        let received = guest.run(&format!("nc {host} {port} >/tmp/data; sha256sum </tmp/data"));
+        let (address, server) = serve_once(host, move |mut stream| stream.write_all(&data));
+        let received =
+            guest.run(&format!("nc {host} {} >/tmp/data; sha256sum </tmp/data", address.port()));
         server.join().expect("the server does not panic").expect("cannot send");
         assert_eq!(received, expected, "the guest received other bytes than the host sent");
     }
 
     /// Has the guest send `len` bytes over TCP, and checks their SHA-256 here.
     pub fn upload(&self, guest: &mut Guest, host: IpAddr, len: usize) {
-        let (port, server) = serve_once(host, |mut stream| {
+        let (address, server) = serve_once(host, |mut stream| {
             let mut data = Vec::new();
             stream.read_to_end(&mut data).map(|_| data)
         });
         let sent = guest.make_data(len);
-        guest.run(&format!("nc {host} {port} -e cat /tmp/data"));
+        guest.run(&format!("nc {host} {} -e cat /tmp/data", address.port()));
         let data = server.join().expect("the server does not panic").expect("cannot receive");
         assert_eq!(
             (data.len(), sha256(&data)),
@@ -68,13 +104,14 @@ impl Network {
     }
 }
 
-fn serve_once<T: Send + 'static>(
+/// Hands one connection to `serve`, on a thread of its own.
+pub fn serve_once<T: Send + 'static>(
     host: IpAddr,
-    serve: impl FnOnce(TcpStream) -> std::io::Result<T> + Send + 'static,
-) -> (u16, thread::JoinHandle<std::io::Result<T>>) {
-    let listener = TcpListener::bind((host, 0)).expect("the TAP is configured");
-    let port = listener.local_addr().expect("it is bound").port();
-    (port, thread::spawn(move || serve(listener.accept()?.0)))
+    serve: impl FnOnce(TcpStream) -> T + Send + 'static,
+) -> (SocketAddr, thread::JoinHandle<T>) {
+    let listener = TcpListener::bind((host, 0)).expect("the host has that address");
+    let address = listener.local_addr().expect("it is bound");
+    (address, thread::spawn(move || serve(listener.accept().expect("cannot accept").0)))
 }
 
 /// As `sha256sum` prints it for its standard input.

@@ -30,7 +30,7 @@ pub fn testpmd(_: &Network, directory: &Path, cpu: usize, pages: Pages) -> Comma
     testpmd
 }
 
-/// Two virtio-user ports. Whatever arrives on one is sent from the other.
+/// One or two virtio-user ports. Whatever arrives on one is sent from the other.
 pub struct VirtioUser(Process);
 
 impl VirtioUser {
@@ -38,7 +38,7 @@ impl VirtioUser {
     pub fn start(
         mut testpmd: Command,
         directory: &Path,
-        sockets: [&str; 2],
+        sockets: &[&str],
         options: &str,
         arguments: &str,
     ) -> Self {
@@ -55,7 +55,7 @@ impl VirtioUser {
         let mut process = Process::spawn(testpmd, directory, "virtio-user");
         let banner = process.hear_until("Done");
         let ports = banner.iter().filter(|line| line.contains(": 02:00:00:00:01:0")).count();
-        assert_eq!(ports, 2, "a port did not connect:\n{}", banner.join("\n"));
+        assert_eq!(ports, sockets.len(), "a port did not connect:\n{}", banner.join("\n"));
         Self(process)
     }
 
@@ -67,6 +67,11 @@ impl VirtioUser {
     /// Keeps 256 frames going from one port, through the backend, to the other.
     pub fn circulate(&mut self) {
         self.begin("mac", "start tx_first 4");
+    }
+
+    /// Sends as fast as the backend takes frames.
+    pub fn flood(&mut self) {
+        self.begin("txonly", "start");
     }
 
     fn begin(&mut self, engine: &str, start: &str) {

@@ -1,0 +1,107 @@
+//! The keys of a guest's network port, and of an uplink.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use gangway_net_backend::{GuestOptions, PortOptions, Rates, Rules};
+
+use super::endpoint::{EndpointSpec, MAX_VIRTQUEUES};
+use super::spec::{Fields, bit_rate, count, duration_in, number_in, on_off};
+
+/// Each pair can make the daemon hold 2 MiB, and no VMM's default is more than one.
+const DEFAULT_QUEUE_PAIRS: u16 = 32;
+const DEFAULT_SWITCH: &str = "default";
+const DEFAULT_MAX_MACS: usize = 4096;
+/// As IEEE 802.1Q recommends.
+const DEFAULT_MAC_AGE: Duration = Duration::from_secs(300);
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Clone)]
+pub struct NetSpec {
+    pub endpoint: EndpointSpec,
+    pub port: PortOptions,
+    pub guest: GuestOptions,
+}
+
+impl FromStr for NetSpec {
+    type Err = String;
+
+    fn from_str(spec: &str) -> Result<Self, String> {
+        let mut fields: Fields = spec.parse()?;
+        let endpoint = EndpointSpec::take(&mut fields)?;
+        let queue_pairs = fields
+            .take_with("queues", number_in(1..=MAX_VIRTQUEUES / 2))?
+            .unwrap_or(DEFAULT_QUEUE_PAIRS);
+        let port = PortOptions { mac: fields.take("mac")?, ..take_port(&mut fields)? };
+        let rules = take_rules(&mut fields)?;
+        let max_hold = fields
+            .take_with("coalesce-max-hold", duration_in(rules.hold..=Rules::MAX_HOLD))?
+            .unwrap_or(rules.hold);
+        fields.finish()?;
+        Ok(Self { endpoint: endpoint?, port, guest: GuestOptions { queue_pairs, rules, max_hold } })
+    }
+}
+
+fn take_rules(fields: &mut Fields) -> Result<Rules, String> {
+    let default = Rules::default();
+    Ok(Rules {
+        enabled: fields.take_with("coalesce", on_off)?.unwrap_or(default.enabled),
+        max_segments: fields
+            .take_with("coalesce-segments", number_in(Rules::MIN_SEGMENTS..=Rules::MAX_SEGMENTS))?
+            .unwrap_or(default.max_segments),
+        hold: fields
+            .take_with("coalesce-hold", duration_in(Duration::ZERO..=Rules::MAX_HOLD))?
+            .unwrap_or(default.hold),
+    })
+}
+
+/// The keys that guests' ports and uplinks share.
+fn take_port(fields: &mut Fields) -> Result<PortOptions, String> {
+    let take_rates = |fields: &mut Fields, [bits, frames]: [&'static str; 2]| {
+        let (bits, frames) = (fields.take_with(bits, bit_rate)?, fields.take_with(frames, count)?);
+        Ok::<_, String>(Rates { bits, frames })
+    };
+    Ok(PortOptions {
+        switch: fields.take("switch")?.unwrap_or_else(|| DEFAULT_SWITCH.to_owned()),
+        vlan: fields.take_with("vlan", number_in(1..=4094))?,
+        mac: None,
+        max_macs: fields.take_with("max-macs", number_in(1..=65536))?.unwrap_or(DEFAULT_MAX_MACS),
+        mac_age: fields
+            .take_with("mac-age", duration_in(Duration::from_secs(1)..=DAY))?
+            .unwrap_or(DEFAULT_MAC_AGE),
+        tx: take_rates(fields, ["tx-rate", "tx-pps"])?,
+        rx: take_rates(fields, ["rx-rate", "rx-pps"])?,
+    })
+}
+
+#[derive(Clone, Copy)]
+pub enum UplinkKind {
+    Tap,
+    Xdp,
+}
+
+#[derive(Clone)]
+pub struct UplinkSpec {
+    pub kind: UplinkKind,
+    pub interface: String,
+    pub name: String,
+    pub port: PortOptions,
+}
+
+impl FromStr for UplinkSpec {
+    type Err = String;
+
+    fn from_str(spec: &str) -> Result<Self, String> {
+        let mut fields: Fields = spec.parse()?;
+        let interfaces: [Option<String>; 2] = [fields.take("tap")?, fields.take("xdp")?];
+        let name = fields.take("name")?;
+        let port = take_port(&mut fields)?;
+        fields.finish()?;
+        let (kind, interface) = match interfaces {
+            [Some(tap), None] => (UplinkKind::Tap, tap),
+            [None, Some(nic)] => (UplinkKind::Xdp, nic),
+            _ => return Err("give either tap= or xdp=".into()),
+        };
+        Ok(Self { name: name.unwrap_or_else(|| interface.clone()), kind, interface, port })
+    }
+}

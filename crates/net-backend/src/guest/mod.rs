@@ -1,0 +1,155 @@
+//! The virtio-net device: a switch port with pairs of receive and transmit queues.
+
+mod receive;
+mod rx_queue;
+mod rx_ring;
+mod shared;
+mod transmit;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gangway_poll::{Context, TaskHandle};
+use gangway_reassembly::Rules;
+use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
+pub(crate) use receive::{Receiver, Target};
+use rx_queue::RxQueue;
+use shared::Shared;
+use transmit::TxQueue;
+use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
+use virtio_bindings::virtio_net::{VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
+
+use crate::fabric::Shards;
+use crate::header::{self, RECEIVE_FEATURES, SEND_FEATURES};
+use crate::ingress::Source;
+use crate::port::{Egress, PortInfo};
+use crate::shard::kick_tag;
+use crate::{Fabric, NetCounters, PortOptions, Tally};
+
+#[derive(Clone, Copy)]
+pub struct GuestOptions {
+    pub queue_pairs: u16,
+    /// What each VMM starts with. Its guest may ask for less, and for a hold up to `max_hold`.
+    pub rules: Rules,
+    pub max_hold: Duration,
+}
+
+pub struct NetDevice {
+    port: Arc<PortInfo>,
+    shared: Arc<Shared>,
+    shards: Shards,
+    /// By pair, as is `receivers`.
+    transmitters: HashMap<usize, TaskHandle<TxQueue>>,
+    /// The receive queues that the shards know, with a ring or waiting for one.
+    receivers: HashSet<usize>,
+}
+
+impl NetDevice {
+    pub fn new(
+        name: String,
+        port: PortOptions,
+        options: GuestOptions,
+        fabric: &mut Fabric,
+    ) -> Self {
+        let shards = Arc::clone(&fabric.shards);
+        // Ports with one pair each spread over the pollers too.
+        let shared = Arc::new(Shared::new(options, fabric.next_port_number(), shards.len()));
+        let receiver = |shard| Egress::Guest(Receiver::new(Arc::clone(&shared), shard));
+        let port =
+            fabric.add_port(DeviceStatus::new(name, "net"), port, (0..shards.len()).map(receiver));
+        Self { port, shared, shards, transmitters: HashMap::new(), receivers: HashSet::new() }
+    }
+
+    pub fn counters(&self) -> Arc<NetCounters> {
+        Arc::clone(&self.port.counters)
+    }
+
+    fn attach_transmitter(&mut self, queue: Virtqueue, negotiated: Features) {
+        let (pair, kick) = (queue.index() / 2, queue.kick_file());
+        let shard = &self.shards[self.shared.shard_of(pair)];
+        let task = TxQueue {
+            queue,
+            capabilities: header::capabilities(negotiated, SEND_FEATURES),
+            source: Source::new(shard.id(), Arc::clone(&self.port)),
+        };
+        self.transmitters.insert(pair, shard.poller().attach(task, Some(kick)));
+    }
+
+    fn attach_receiver(&mut self, queue: Virtqueue, negotiated: Features) {
+        let pair = queue.index() / 2;
+        let tag = kick_tag(self.port.number, pair);
+        let fresh = self
+            .receivers
+            .insert(pair)
+            .then(|| RxQueue::new(pair, negotiated, self.shared.options.rules));
+        self.with_receiver(pair, move |receiver, tally, cx| {
+            cx.watch(queue.kick_file(), tag);
+            receiver.attach(queue, fresh, cx.now, tally);
+        });
+    }
+
+    /// Runs `action` on the poller of a pair.
+    fn with_receiver<R: Send + 'static>(
+        &self,
+        pair: usize,
+        action: impl FnOnce(&mut Receiver, &mut Tally, &mut Context<'_>) -> R + Send + 'static,
+    ) -> R {
+        let port = self.port.number;
+        self.shards[self.shared.shard_of(pair)].call(move |shard, cx| {
+            let (receiver, tally) = shard.port(port).receiver().expect("the port is a guest's");
+            action(receiver, tally, cx)
+        })
+    }
+}
+
+impl Device for NetDevice {
+    fn status(&self) -> &Arc<DeviceStatus> {
+        &self.port.status
+    }
+
+    fn features(&self) -> Features {
+        // The VMM serves the control queue, but cloud-hypervisor has no multiqueue unless we offer it.
+        let layout =
+            [VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ, VIRTIO_F_IN_ORDER];
+        Features::of(&[&layout[..], &SEND_FEATURES, &RECEIVE_FEATURES].concat())
+    }
+
+    fn queue_count(&self) -> usize {
+        2 * usize::from(self.shared.options.queue_pairs)
+    }
+
+    fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
+        match queue.index() % 2 {
+            0 => self.attach_receiver(queue, negotiated),
+            _ => self.attach_transmitter(queue, negotiated),
+        }
+    }
+
+    fn detach(&mut self, index: usize) -> Virtqueue {
+        let (pair, tag) = (index / 2, kick_tag(self.port.number, index / 2));
+        let queue = match index % 2 {
+            0 => self.with_receiver(pair, move |receiver, tally, cx| {
+                cx.unwatch(tag);
+                receiver.detach(pair, tally)
+            }),
+            _ => self.transmitters.remove(&pair).map(|task| task.detach().queue),
+        };
+        queue.expect("the session detaches only what it attached")
+    }
+
+    fn abandon(&mut self, index: usize) {
+        let pair = index / 2;
+        if index.is_multiple_of(2) && self.receivers.remove(&pair) {
+            self.with_receiver(pair, move |receiver, tally, _| receiver.remove(pair, tally));
+        }
+    }
+
+    fn disconnected(&mut self) {
+        self.shared.set_rules(self.shared.options.rules);
+        let PortInfo { number, switch, .. } = *self.port;
+        for shard in self.shards.iter() {
+            shard.call(move |shard, _| shard.switches[switch].macs.forget(number));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! One receive queue: a coalescer in front of a ring. It outlasts the brief detachments of that ring.
+
+use std::time::Instant;
+
+use gangway_reassembly::{Coalescer, Output, Rules, Verdict};
+use gangway_session::{Features, Virtqueue};
+
+use super::rx_ring::RxRing;
+use super::shared::QueueState;
+use crate::Tally;
+use crate::frame::{Frame, Tail};
+use crate::port::Need;
+
+pub(super) struct RxQueue {
+    pub(super) pair: usize,
+    ring: RxRing,
+    coalescer: Option<Box<Coalescer>>,
+    /// The guest has posted a buffer.
+    in_use: bool,
+    /// It is not in use, and no kick is sure to tell us when that changes.
+    needs_look: bool,
+}
+
+impl RxQueue {
+    /// `limits` are the most that the rules can ever be.
+    pub(super) fn new(pair: usize, negotiated: Features, limits: Rules) -> Self {
+        let ring = RxRing::new(negotiated);
+        let takes = ring.capabilities;
+        let may_merge = limits.enabled && takes.checksum && (takes.tso4 || takes.tso6);
+        let coalescer = may_merge.then(|| Box::new(Coalescer::new(takes, limits)));
+        Self { pair, ring, coalescer, in_use: false, needs_look: false }
+    }
+
+    #[inline]
+    pub(super) fn state(&self) -> QueueState {
+        match &self.ring.queue {
+            Some(ring) if ring.is_broken() => QueueState::Absent,
+            _ if self.in_use => QueueState::InUse,
+            _ => QueueState::Unused,
+        }
+    }
+
+    pub(super) fn waiting_frames(&self) -> usize {
+        self.ring.waiting_frames()
+    }
+
+    pub(super) fn attach(&mut self, ring: Virtqueue) {
+        self.ring.queue = Some(ring);
+        self.needs_look = !self.in_use;
+        self.unpark();
+    }
+
+    pub(super) fn detach(&mut self, tally: &mut Tally) -> Option<Virtqueue> {
+        self.flush(tally);
+        let mut ring = self.ring.queue.take()?;
+        ring.publish();
+        Some(ring)
+    }
+
+    pub(super) fn flush(&mut self, tally: &mut Tally) {
+        if let Some(coalescer) = &mut self.coalescer {
+            coalescer.flush_all(|held| release(held, &mut self.ring, tally));
+        }
+    }
+
+    pub(super) fn set_rules(&mut self, rules: Rules, tally: &mut Tally) {
+        if let Some(coalescer) = &mut self.coalescer {
+            coalescer.set_rules(rules, |held| release(held, &mut self.ring, tally));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn receive(&mut self, frame: &Frame<'_>, now: Instant, tally: &mut Tally) {
+        if let Some(coalescer) = &mut self.coalescer
+            && coalescer
+                .push(now, frame.offload, frame, |held| release(held, &mut self.ring, tally))
+                == Verdict::Taken
+        {
+            return;
+        }
+        self.ring.deliver(frame, tally);
+    }
+
+    /// Delivers what is due or has waited, and shows the guest all that is new.
+    #[inline]
+    pub(super) fn settle(&mut self, now: Instant, need: &mut Need, tally: &mut Tally) {
+        if !self.in_use && (self.needs_look || self.ring.waiting_frames() > 0) {
+            self.look_for_buffers();
+        }
+        let drained = self.ring.drain(tally);
+        need.add_time((drained || self.needs_look).then_some(now));
+        if let Some(coalescer) = &mut self.coalescer {
+            coalescer.flush_due(now, |held| release(held, &mut self.ring, tally));
+            need.add_time(coalescer.deadline());
+        }
+        if let Some(ring) = &mut self.ring.queue {
+            ring.publish();
+        }
+        need.buffers |= self.ring.waiting_frames() > 0;
+    }
+
+    /// An unused queue is not polled. It keeps its kicks on, and costs nothing until one comes.
+    #[cold]
+    fn look_for_buffers(&mut self) {
+        self.in_use = self.ring.has_buffers();
+        self.needs_look = !self.in_use && self.ring.queue.as_mut().is_some_and(|ring| !ring.park());
+        self.unpark();
+    }
+
+    pub(super) fn kicked(&mut self) {
+        self.ring.queue.iter().for_each(Virtqueue::count_kicks);
+        self.needs_look = !self.in_use;
+    }
+
+    /// Kicks for further buffers are of use only while a frame waits for one.
+    pub(super) fn park(&mut self) -> bool {
+        self.ring.waiting_frames() == 0 || self.ring.queue.as_mut().is_none_or(Virtqueue::park)
+    }
+
+    pub(super) fn unpark(&mut self) {
+        if self.in_use {
+            self.ring.queue.iter_mut().for_each(Virtqueue::unpark);
+        }
+    }
+}
+
+fn release(held: Output<'_>, ring: &mut RxRing, tally: &mut Tally) {
+    if held.segments > 1 {
+        tally.merged_frames += 1;
+        tally.merged_segments += u64::from(held.segments);
+    }
+    ring.deliver(&Frame::new(held.offload, held.head, Tail::Private(&held.tail)), tally);
+}

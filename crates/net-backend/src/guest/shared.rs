@@ -1,0 +1,85 @@
+//! What the pollers must agree on about a guest's port: where its frames go, and how to merge them.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use gangway_reassembly::Rules;
+use gangway_reassembly::rule_frame::{self, Answer, Request, Status};
+
+use super::GuestOptions;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum QueueState {
+    Absent,
+    /// It runs, but has had no buffer. A VMM may enable queues that the guest never uses.
+    Unused,
+    InUse,
+}
+
+pub(crate) struct Shared {
+    /// The shard of the first queue pair. The others follow in turn.
+    first_shard: usize,
+    shard_count: usize,
+    pub(super) options: GuestOptions,
+    /// Counts changes, so that a poller need only compare one word for each frame.
+    version: AtomicU64,
+    /// By pair. Only the pair's own poller writes its state.
+    states: Box<[AtomicU8]>,
+    rules: AtomicU64,
+}
+
+impl Shared {
+    pub(super) fn new(options: GuestOptions, first_shard: usize, shard_count: usize) -> Self {
+        Self {
+            first_shard,
+            shard_count,
+            version: 1.into(),
+            states: (0..options.queue_pairs).map(|_| (QueueState::Absent as u8).into()).collect(),
+            rules: u64::from_ne_bytes(options.rules.to_bytes()).into(),
+            options,
+        }
+    }
+
+    pub(super) fn shard_of(&self, pair: usize) -> usize {
+        (self.first_shard + pair) % self.shard_count
+    }
+
+    /// Never zero.
+    #[inline]
+    pub(super) fn version(&self) -> u64 {
+        self.version.load(Acquire)
+    }
+
+    pub(super) fn set_state(&self, pair: usize, state: QueueState) {
+        self.states[pair].store(state as u8, Relaxed);
+        self.version.fetch_add(1, Release);
+    }
+
+    pub(super) fn pairs_that_are(&self, state: QueueState) -> impl Iterator<Item = usize> {
+        (0..self.states.len()).filter(move |&pair| self.states[pair].load(Relaxed) == state as u8)
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        Rules::from_bytes(self.rules.load(Relaxed).to_ne_bytes())
+    }
+
+    pub(super) fn set_rules(&self, rules: Rules) {
+        self.rules.store(u64::from_ne_bytes(rules.to_bytes()), Relaxed);
+        self.version.fetch_add(1, Release);
+    }
+
+    /// Acts on a rule frame from the guest, and returns the answer. `None` if it is no request.
+    pub(crate) fn answer(&self, frame: &[u8]) -> Option<rule_frame::Bytes> {
+        let Request { sender, id, change } = Request::parse(frame)?;
+        let limits = Rules { hold: self.options.max_hold, ..self.options.rules };
+        let status = match change.map(|change| change.apply(self.rules())) {
+            None => Status::NotUnderstood,
+            Some(wanted) if !wanted.is_within(limits) => Status::BeyondLimits,
+            Some(wanted) => {
+                self.set_rules(wanted);
+                Status::Done
+            }
+        };
+        Some(Answer { id, status, rules: self.rules(), limits }.encode(sender))
+    }
+}

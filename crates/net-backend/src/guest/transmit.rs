@@ -1,0 +1,77 @@
+//! The task that serves one transmit queue.
+
+use std::time::Instant;
+
+use gangway_poll::{Context, Task};
+use gangway_reassembly::{Capabilities, Checksum};
+use gangway_session::Virtqueue;
+use gangway_vring::Chain;
+
+use crate::frame::{Frame, HEAD_LEN, Tail};
+use crate::header::HEADER_LEN;
+use crate::ingress::Source;
+
+/// Frames a turn.
+const BATCH: usize = 32;
+
+pub(super) struct TxQueue {
+    pub(super) queue: Virtqueue,
+    pub(super) capabilities: Capabilities,
+    pub(super) source: Source,
+}
+
+impl Task for TxQueue {
+    fn turn(&mut self, cx: &mut Context<'_>) -> bool {
+        // An earlier turn may have left chains that it checked and did not take.
+        if self.source.is_paused(cx.now)
+            || self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0
+        {
+            return false;
+        }
+        let window = self.queue.ring.window();
+        for chain in window.chains(0) {
+            chain.readable.prefetch(HEADER_LEN + HEAD_LEN);
+        }
+
+        let Some(mut ingress) = self.source.begin(cx) else { return true };
+        let mut private = [0; HEADER_LEN + HEAD_LEN];
+        let mut taken = 0;
+        for Chain { readable: mut rest, .. } in window.chains(0) {
+            let head = &mut private[..rest.len().min(HEADER_LEN + HEAD_LEN)];
+            rest.read(head);
+            let tail = if rest.is_empty() { Tail::None } else { Tail::Guest(&rest) };
+            let mut frame =
+                Frame::parse(head, tail).filter(|frame| self.capabilities.cover(frame.offload));
+            // Only a device may vouch for a checksum.
+            if let Some(Frame { offload, .. }) = &mut frame
+                && offload.checksum == Checksum::Valid
+            {
+                offload.checksum = Checksum::Unverified;
+            }
+            taken += 1;
+            if !ingress.take(frame.as_ref()) {
+                break;
+            }
+        }
+        self.queue.ring.complete_read(taken);
+        ingress.finish();
+        self.queue.publish();
+        true
+    }
+
+    fn park(&mut self) -> bool {
+        self.source.resume_at.is_some() || self.queue.park()
+    }
+
+    fn alarm(&self) -> Option<Instant> {
+        self.source.resume_at
+    }
+
+    fn unpark(&mut self) {
+        self.queue.unpark();
+    }
+
+    fn readable(&mut self, _: u64) {
+        self.queue.count_kicks();
+    }
+}

@@ -1,0 +1,201 @@
+//! Takes a port's frames into its switch, a batch at a time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gangway_poll::{Context, TaskId};
+use gangway_reassembly::{Offload, rule_frame};
+
+use crate::frame::{ETHERNET_HEADER_LEN, Frame};
+use crate::lane::{Note, Ticket};
+use crate::mac_table::{Sighting, Station};
+use crate::port::PortInfo;
+use crate::shard::Shard;
+use crate::switch::Route;
+use crate::vlan::{self, Tags};
+use crate::{MacAddress, Tally};
+
+/// A turn ends once it has handed receivers this many segments. A large frame may have to be cut
+/// up, and a flooded one is copied for each port, so a count of frames would bound nothing.
+const TURN_SEGMENTS: usize = 256;
+/// A sender that has reached its rate limit waits this much longer, so that its poller can sleep.
+const RATE_PAUSE: Duration = Duration::from_millis(2);
+
+/// One of the queues through which a port sends.
+pub(crate) struct Source {
+    shard: TaskId<Shard>,
+    pub(crate) port: Arc<PortInfo>,
+    /// A crowded parcel that has to leave before this queue goes on.
+    ticket: Option<Ticket>,
+    /// When the rate limit lets this queue go on. It then sends a frame whatever the port's other
+    /// queues have used meanwhile, so that they cannot starve it.
+    pub(crate) resume_at: Option<Instant>,
+}
+
+impl Source {
+    pub(crate) fn new(shard: TaskId<Shard>, port: Arc<PortInfo>) -> Self {
+        let resume_at =
+            port.tx_limits.as_ref().and_then(|limits| limits.closed_until(Instant::now()));
+        Self { shard, port, ticket: None, resume_at }
+    }
+
+    /// Whether the rate limit keeps the queue's frames where they are.
+    #[inline]
+    pub(crate) fn is_paused(&mut self, now: Instant) -> bool {
+        self.resume_at.take_if(|at| *at <= now);
+        self.resume_at.is_some()
+    }
+
+    /// Begins a batch. `None` if the queue must first give another poller a moment to catch up.
+    #[inline]
+    pub(crate) fn begin<'a>(&'a mut self, cx: &'a mut Context<'_>) -> Option<Ingress<'a>> {
+        let now = cx.now;
+        let shard = cx.peer(self.shard);
+        self.ticket.take_if(|ticket| shard.lanes.has_left(*ticket));
+        self.ticket.is_none().then(|| Ingress {
+            source: self,
+            shard,
+            now,
+            shortcut: None,
+            segments: 0,
+            tally: Tally::default(),
+        })
+    }
+}
+
+pub(crate) struct Ingress<'a> {
+    source: &'a mut Source,
+    pub(crate) shard: &'a mut Shard,
+    now: Instant,
+    /// The Ethernet header of a frame of this batch that went unchanged to one port, and that port.
+    shortcut: Option<([u8; ETHERNET_HEADER_LEN], usize)>,
+    segments: usize,
+    tally: Tally,
+}
+
+impl Ingress<'_> {
+    /// Forwards a frame, or counts what was none. Returns whether the batch may go on.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, frame: Option<&Frame<'_>>) -> bool {
+        let Some(frame) = frame else {
+            self.tally.tx_dropped_malformed += 1;
+            return true;
+        };
+        match &self.shortcut {
+            Some((header, to)) if frame.ethernet_header() == Some(header) => {
+                let to = *to;
+                self.count(frame);
+                self.send(to, frame);
+            }
+            _ => self.switch(frame),
+        }
+        if let Some(limits) = &self.source.port.tx_limits {
+            limits.charge(frame, self.now);
+            self.source.resume_at = limits.closed_until(self.now).map(|at| at + RATE_PAUSE);
+            if self.source.resume_at.is_some() {
+                return false;
+            }
+        }
+        self.segments < TURN_SEGMENTS && self.shard.lanes.crowded.is_none()
+    }
+
+    #[inline(always)]
+    fn count(&mut self, frame: &Frame<'_>) {
+        self.tally.tx_frames += 1;
+        self.tally.tx_bytes += frame.len as u64;
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: usize, frame: &Frame<'_>) {
+        self.segments += frame.segments();
+        self.shard.send(to, frame, self.now);
+    }
+
+    #[inline(never)]
+    fn switch(&mut self, frame: &Frame<'_>) {
+        let [destination, source] = frame.addresses();
+        let is_sane = source.is_individual() && destination != MacAddress::PAUSE;
+        let Some(tags) = Tags::parse(frame.head).filter(|_| is_sane) else {
+            return self.tally.tx_dropped_malformed += 1;
+        };
+        if tags.ether_type == rule_frame::ETHER_TYPE {
+            return self.answer(frame);
+        }
+        let vlan = match self.source.port.options.vlan {
+            Some(_) if tags.any => return self.tally.tx_dropped_vlan += 1,
+            access => access.unwrap_or(tags.vlan),
+        };
+        if !self.may_send_from(Station { address: source, vlan }) {
+            return self.tally.tx_dropped_spoofed += 1;
+        }
+        self.count(frame);
+
+        let switch = self.source.port.switch;
+        let route =
+            self.shard.switches[switch].route(Station { address: destination, vlan }, self.now);
+        if let Route::One(to) = route {
+            if self.offer(route, to, vlan, frame) && !tags.any {
+                self.shortcut = frame.ethernet_header().map(|header| (*header, to));
+            }
+            return;
+        }
+        for member in 0..self.shard.switches[switch].members.len() {
+            self.offer(route, self.shard.switches[switch].members[member], vlan, frame);
+        }
+    }
+
+    fn may_send_from(&mut self, station: Station) -> bool {
+        let port = &self.source.port;
+        if let Some(own) = port.options.mac {
+            return station.address == own;
+        }
+        let sighting = self.shard.switches[port.switch].macs.learn(station, port.number, self.now);
+        if sighting == Sighting::News {
+            self.shortcut = None;
+            self.shard.lanes.tell_all(Note::Learned { port: port.number, station });
+        }
+        sighting != Sighting::Forbidden
+    }
+
+    /// Sends the frame to one of its route's candidates, if it belongs there. Returns whether it
+    /// went as it came.
+    fn offer(&mut self, route: Route, to: usize, vlan: u16, frame: &Frame<'_>) -> bool {
+        let (from, port) = (&self.source.port, &self.shard.ports[to].info);
+        if !route.admits(from, port, vlan) {
+            return false;
+        }
+        let tag = match (from.options.vlan, port.options.vlan) {
+            (Some(_), None) => Some(vlan),
+            (None, Some(_)) => None,
+            _ => {
+                self.send(to, frame);
+                return true;
+            }
+        };
+        if vlan::retag(frame, tag, |frame| self.send(to, frame)).is_none() {
+            self.shard.port(to).tally.rx_dropped_unfit += 1;
+        }
+        false
+    }
+
+    /// No frame of this type goes further, so no guest gets an answer that is not ours.
+    #[cold]
+    fn answer(&mut self, frame: &Frame<'_>) {
+        let port = self.source.port.number;
+        let receiver = self.shard.ports[port].receiver();
+        match receiver.and_then(|(receiver, _)| receiver.shared.answer(frame.head)) {
+            Some(answer) => {
+                self.tally.rule_frames += 1;
+                self.send(port, &Frame::private(Offload::default(), &answer));
+            }
+            None => self.tally.tx_dropped_malformed += 1,
+        }
+    }
+
+    /// Shows the receivers the batch.
+    pub(crate) fn finish(mut self) {
+        self.source.ticket = self.shard.lanes.crowded.take();
+        self.shard.settle(self.now);
+        self.tally.flush(&self.source.port.counters);
+    }
+}

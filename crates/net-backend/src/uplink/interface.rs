@@ -1,0 +1,105 @@
+//! Requests to the kernel about a network interface.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::{io, mem};
+
+use libc::{c_int, c_short, ifreq};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum InterfaceError {
+    #[error("its name must be 1 to 15 bytes, with no '/', ':', '%' or spaces")]
+    BadName,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// An interface by its name. It need not exist.
+pub(super) struct Interface<'a> {
+    name: &'a str,
+    control: OwnedFd,
+}
+
+impl<'a> Interface<'a> {
+    pub(super) fn new(name: &'a str) -> Result<Self, InterfaceError> {
+        // The kernel would fill a '%d' in with a number of its choice.
+        let forbidden = |letter: char| "/:%\0".contains(letter) || letter.is_whitespace();
+        if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(forbidden) {
+            return Err(InterfaceError::BadName);
+        }
+        Ok(Self { name, control: open_socket(AddressFamily::UNIX)? })
+    }
+
+    pub(super) fn index(&self) -> Option<u32> {
+        netdevice::name_to_index(&self.control, self.name).ok()
+    }
+
+    pub(super) fn mtu(&self) -> io::Result<usize> {
+        let answer = self.ask(&self.control, libc::SIOCGIFMTU as _, 0)?;
+        // SAFETY: the whole union is initialized, and any bits are a number.
+        Ok(unsafe { answer.ifr_ifru.ifru_mtu } as usize)
+    }
+
+    pub(super) fn bring_up(&self) -> io::Result<()> {
+        let answer = self.ask(&self.control, libc::SIOCGIFFLAGS as _, 0)?;
+        // SAFETY: as above.
+        let flags = c_int::from(unsafe { answer.ifr_ifru.ifru_flags });
+        self.ask(&self.control, libc::SIOCSIFFLAGS as _, flags | libc::IFF_UP).map(drop)
+    }
+
+    /// Makes `tun` a queue of this TAP.
+    pub(super) fn attach_queue(&self, tun: &impl AsRawFd, flags: c_int) -> io::Result<()> {
+        self.ask(tun, libc::TUNSETIFF, flags).map(drop)
+    }
+
+    /// The kernel then steers no frames to `tun`, but still takes frames from it.
+    pub(super) fn detach_queue(&self, tun: &impl AsRawFd) -> io::Result<()> {
+        self.ask(tun, libc::TUNSETQUEUE, libc::IFF_DETACH_QUEUE).map(drop)
+    }
+
+    fn ask(&self, fd: &impl AsRawFd, request: libc::Ioctl, flags: c_int) -> io::Result<ifreq> {
+        // SAFETY: all zeroes is a valid `ifreq`.
+        let mut argument: ifreq = unsafe { mem::zeroed() };
+        for (slot, byte) in argument.ifr_name.iter_mut().zip(self.name.bytes()) {
+            *slot = byte as libc::c_char;
+        }
+        argument.ifr_ifru.ifru_flags = flags as c_short;
+        // SAFETY: the requests made in this file touch one `ifreq`, and nothing else.
+        check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut argument) })?;
+        Ok(argument)
+    }
+}
+
+/// Has a NIC take frames for any address, for as long as the result is open.
+pub(super) fn make_promiscuous(index: u32) -> io::Result<OwnedFd> {
+    // With no protocol, the socket itself gets no frames.
+    let socket = open_socket(AddressFamily::PACKET)?;
+    let request = libc::packet_mreq {
+        mr_ifindex: index as c_int,
+        mr_type: libc::PACKET_MR_PROMISC as _,
+        mr_alen: 0,
+        mr_address: [0; 8],
+    };
+    let (value, len) = ((&raw const request).cast(), size_of_val(&request) as _);
+    // SAFETY: the kernel reads `len` bytes at `value`.
+    check(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_PACKET,
+            libc::PACKET_ADD_MEMBERSHIP,
+            value,
+            len,
+        )
+    })?;
+    Ok(socket)
+}
+
+fn open_socket(family: AddressFamily) -> io::Result<OwnedFd> {
+    Ok(socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+}
+
+pub(super) fn check(result: c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

@@ -1,0 +1,124 @@
+//! Opens the queues of a TAP that carries virtio headers, and with them the offloads.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+
+use gangway_reassembly::Capabilities;
+use libc::{c_int, c_uint};
+
+use super::interface::{Interface, InterfaceError, check};
+use crate::header::HEADER_LEN;
+
+/// The kernel allows 256, and we take two for each poller.
+const MAX_QUEUES: usize = 128;
+const SINGLE_QUEUE: c_int = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
+const MULTI_QUEUE: c_int = SINGLE_QUEUE | libc::IFF_MULTI_QUEUE;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the TAP {name}: {cause}")]
+pub struct TapError {
+    name: String,
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("cannot open /dev/net/tun: {0}")]
+    NoDriver(io::Error),
+    #[error("that takes CAP_NET_ADMIN, or a TAP made for this user")]
+    Forbidden,
+    #[error("another process has it open")]
+    Busy,
+    #[error("the interface of that name is not a TAP")]
+    NotTap,
+    #[error(transparent)]
+    Interface(#[from] InterfaceError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub(super) struct Tap {
+    /// One for each poller, or one in all.
+    pub(super) readers: Vec<Arc<File>>,
+    /// One for each poller.
+    pub(super) writers: Vec<Arc<File>>,
+    pub(super) capabilities: Capabilities,
+}
+
+/// Attaches to the TAP `name`. If there is none, makes one that is up and lasts while it is open.
+pub(super) fn open(name: &str, pollers: usize) -> Result<Tap, TapError> {
+    open_queues(name, pollers).map_err(|cause| TapError { name: name.to_owned(), cause })
+}
+
+fn open_queues(name: &str, pollers: usize) -> Result<Tap, Cause> {
+    let interface = Interface::new(name)?;
+    let existed = interface.index().is_some();
+    // An existing TAP must be asked for as what it is, single-queue or multi-queue.
+    let [wanted, other] =
+        if pollers > 1 { [MULTI_QUEUE, SINGLE_QUEUE] } else { [SINGLE_QUEUE, MULTI_QUEUE] };
+    let (kind, first) = match open_queue(&interface, wanted) {
+        Err(Cause::NotTap) => (other, open_queue(&interface, other)?),
+        first => (wanted, first?),
+    };
+    let capabilities = offer_offloads(&first)?;
+
+    let (mut readers, mut writers) = (vec![first], Vec::new());
+    if kind == MULTI_QUEUE && pollers > 1 {
+        for _ in 0..pollers.min(MAX_QUEUES) {
+            // The kernel moves a flow to the queue that last wrote to it, which would reorder frames.
+            // Writes to a detached queue leave it to the flow's hash.
+            let writer = open_queue(&interface, kind)?;
+            interface.detach_queue(&writer)?;
+            writers.push(writer);
+        }
+        while readers.len() < writers.len() {
+            readers.push(open_queue(&interface, kind)?);
+        }
+    } else {
+        writers.push(Arc::clone(&readers[0]));
+    }
+    if !existed {
+        interface.bring_up()?;
+    }
+    Ok(Tap { readers, writers: writers.into_iter().cycle().take(pollers).collect(), capabilities })
+}
+
+fn open_queue(interface: &Interface<'_>, kind: c_int) -> Result<Arc<File>, Cause> {
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open("/dev/net/tun")
+        .map_err(Cause::NoDriver)?;
+    interface.attach_queue(&file, kind).map_err(|error| match error.raw_os_error() {
+        Some(libc::EPERM) => Cause::Forbidden,
+        Some(libc::EBUSY) => Cause::Busy,
+        Some(libc::EINVAL) if interface.index().is_some() => Cause::NotTap,
+        _ => Cause::Io(error),
+    })?;
+    Ok(Arc::new(file))
+}
+
+/// Tells the kernel what we take, and returns what it does.
+fn offer_offloads(tun: &File) -> io::Result<Capabilities> {
+    // SAFETY: the request reads one `int` through the pointer.
+    check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETVNETHDRSZ, &(HEADER_LEN as c_int)) })?;
+    let offer = |offloads: c_uint| {
+        // SAFETY: the request takes a plain number.
+        check(unsafe {
+            libc::ioctl(tun.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(offloads))
+        })
+    };
+    let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+    // Large UDP frames came with Linux 6.2.
+    let uso = offer(tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6).is_ok();
+    if !uso {
+        offer(tcp)?;
+    }
+    Ok(Capabilities { uso, ..Capabilities::ALL })
+}

@@ -1,0 +1,152 @@
+//! The frames in which a guest sets its own [`Rules`], and gets its answer.
+//!
+//! No VMM passes the net device's control queue on to a back end, so these go with the traffic.
+//! docs/coalescing.md gives the format.
+
+use std::time::Duration;
+
+use crate::Rules;
+
+/// IEEE 802's first EtherType for local use.
+pub const ETHER_TYPE: u16 = 0x88b5;
+/// The group address that no bridge forwards, in case the device is not ours.
+const NEAREST_BRIDGE: [u8; 6] = [0x01, 0x80, 0xc2, 0, 0, 0x0e];
+const DAEMON: [u8; 6] = *b"\x02gangw";
+const MAGIC: [u8; 4] = *b"GANG";
+const VERSION: u8 = 1;
+const REQUEST: u8 = 1;
+const ANSWER: u8 = 2;
+
+/// The shortest Ethernet frame.
+pub type Bytes = [u8; 60];
+
+/// Asks for the rules that are given, and leaves the others as they are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Change {
+    pub enabled: Option<bool>,
+    pub max_segments: Option<u16>,
+    pub hold: Option<Duration>,
+}
+
+impl Change {
+    pub fn apply(self, rules: Rules) -> Rules {
+        Rules {
+            enabled: self.enabled.unwrap_or(rules.enabled),
+            max_segments: self.max_segments.unwrap_or(rules.max_segments),
+            hold: self.hold.unwrap_or(rules.hold),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub sender: [u8; 6],
+    /// Comes back in the answer.
+    pub id: u32,
+    /// `None` if the request is of a version, or has a field, that we do not know.
+    pub change: Option<Change>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Done = 0,
+    BeyondLimits = 1,
+    NotUnderstood = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub id: u32,
+    pub status: Status,
+    /// Those now in force.
+    pub rules: Rules,
+    pub limits: Rules,
+}
+
+/// The fields up to `id` keep their places in every version.
+struct Fields {
+    addresses: [[u8; 6]; 2],
+    version: u8,
+    kind: u8,
+    /// A request's mask of fields, or an answer's status.
+    detail: u16,
+    id: u32,
+    rules: [[u8; 8]; 2],
+}
+
+impl Fields {
+    fn parse(frame: &[u8]) -> Option<Self> {
+        // A sender need not pad its frame.
+        let mut bytes: Bytes = [0; 60];
+        let len = frame.len().min(bytes.len());
+        bytes[..len].copy_from_slice(&frame[..len]);
+        fn at<const N: usize>(bytes: &Bytes, start: usize) -> [u8; N] {
+            std::array::from_fn(|offset| bytes[start + offset])
+        }
+        let ours = at(&bytes, 12) == ETHER_TYPE.to_be_bytes() && at(&bytes, 14) == MAGIC;
+        (ours && len >= 34).then(|| Self {
+            addresses: [at(&bytes, 0), at(&bytes, 6)],
+            version: bytes[18],
+            kind: bytes[19],
+            detail: u16::from_be_bytes(at(&bytes, 20)),
+            id: u32::from_be_bytes(at(&bytes, 22)),
+            rules: [at(&bytes, 26), at(&bytes, 34)],
+        })
+    }
+
+    fn encode(&self) -> Bytes {
+        let parts: [&[u8]; 7] = [
+            self.addresses.as_flattened(),
+            &ETHER_TYPE.to_be_bytes(),
+            &MAGIC,
+            &[self.version, self.kind],
+            &self.detail.to_be_bytes(),
+            &self.id.to_be_bytes(),
+            self.rules.as_flattened(),
+        ];
+        let mut bytes = parts.into_iter().flatten().copied();
+        std::array::from_fn(|_| bytes.next().unwrap_or(0))
+    }
+}
+
+impl Request {
+    pub fn encode(sender: [u8; 6], id: u32, change: Change) -> Bytes {
+        let detail = u16::from(change.enabled.is_some())
+            | u16::from(change.max_segments.is_some()) << 1
+            | u16::from(change.hold.is_some()) << 2;
+        let blank = [0; 8];
+        let rules = [change.apply(Rules::from_bytes(blank)).to_bytes(), blank];
+        let addresses = [NEAREST_BRIDGE, sender];
+        Fields { addresses, version: VERSION, kind: REQUEST, detail, id, rules }.encode()
+    }
+
+    pub fn parse(frame: &[u8]) -> Option<Self> {
+        let fields = Fields::parse(frame).filter(|fields| fields.kind == REQUEST)?;
+        let (rules, mask) = (Rules::from_bytes(fields.rules[0]), fields.detail);
+        let change = (fields.version == VERSION && mask < 8).then(|| Change {
+            enabled: (mask & 1 != 0).then_some(rules.enabled),
+            max_segments: (mask & 2 != 0).then_some(rules.max_segments),
+            hold: (mask & 4 != 0).then_some(rules.hold),
+        });
+        Some(Self { sender: fields.addresses[1], id: fields.id, change })
+    }
+}
+
+impl Answer {
+    pub fn encode(self, to: [u8; 6]) -> Bytes {
+        let rules = [self.rules, self.limits].map(Rules::to_bytes);
+        let (addresses, detail) = ([to, DAEMON], self.status as u16);
+        Fields { addresses, version: VERSION, kind: ANSWER, detail, id: self.id, rules }.encode()
+    }
+
+    pub fn parse(frame: &[u8]) -> Option<Self> {
+        let fields = Fields::parse(frame).filter(|fields| fields.kind == ANSWER)?;
+        let status = match (fields.version, fields.detail) {
+            (VERSION, 0) => Status::Done,
+            (VERSION, 1) => Status::BeyondLimits,
+            _ => Status::NotUnderstood,
+        };
+        let [rules, limits] = fields.rules.map(Rules::from_bytes);
+        Some(Self { id: fields.id, status, rules, limits })
+    }
+}

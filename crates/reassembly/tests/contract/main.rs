@@ -1,0 +1,8 @@
+//! The promise of coalescing: cutting a merged frame at its segment size gives back what came in.
+
+mod bounds;
+mod cutting;
+mod frames;
+mod merging;
+mod properties;
+mod queue;

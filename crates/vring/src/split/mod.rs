@@ -1,0 +1,163 @@
+//! The device's side of a split ring (virtio 1.2, section 2.7).
+
+mod fields;
+
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use fields::Fields;
+use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
+
+use crate::walk::{Head, Walked, Walker};
+use crate::{GuestMemory, RingError, RingFeatures, RingLayout, Window};
+
+/// EVENT_IDX has no off switch, so the event is kept half a lap ahead of the driver.
+const EVENT_OUT_OF_REACH: u16 = 0x8000;
+const EVENT_REFRESH_INTERVAL: u16 = 0x2000;
+
+pub(crate) struct SplitRing {
+    fields: Fields,
+    event_index: bool,
+    /// The position of the first chain that is not yet in the window.
+    next_walk: u16,
+    /// The available index at the last look. Its cache line is left alone until we catch up.
+    known_available: u16,
+    next_used: u16,
+    published_used: u16,
+    /// While kicks are off, `next_walk` at the time that the driver was last told so.
+    suppressed_at: Option<u16>,
+}
+
+impl SplitRing {
+    /// Starts at position `base` of the available ring, and where the used ring stands.
+    pub(crate) fn new(
+        memory: Arc<GuestMemory>,
+        layout: RingLayout,
+        features: RingFeatures,
+        base: u32,
+    ) -> Result<Self, RingError> {
+        let base = u16::try_from(base).map_err(|_| RingError::BadBase(base))?;
+        let fields = Fields::new(memory, layout, features.check_size(layout.size)?)?;
+        let used = fields.used_index();
+        Ok(Self {
+            fields,
+            event_index: features.event_index,
+            next_walk: base,
+            known_available: base,
+            next_used: used,
+            published_used: used,
+            suppressed_at: None,
+        })
+    }
+
+    pub(crate) fn base(&self, window: &Window) -> u16 {
+        self.next_walk.wrapping_sub(window.len() as u16)
+    }
+
+    #[inline]
+    pub(crate) fn fill(&mut self, window: &mut Window, limit: usize) -> Result<usize, RingError> {
+        if self.unwalked() < limit {
+            let (from, to) = (self.base(window), self.fields.available_index());
+            let offered = usize::from(to.wrapping_sub(from));
+            if offered > self.fields.size().into() || offered < window.len() {
+                return Err(RingError::AvailableJumped { from, to });
+            }
+            self.known_available = to;
+        }
+        match self.unwalked().min(limit) {
+            0 => Ok(0),
+            count => self.walk_batch(window, count),
+        }
+    }
+
+    #[inline]
+    fn unwalked(&self) -> usize {
+        self.known_available.wrapping_sub(self.next_walk).into()
+    }
+
+    fn walk_batch(&mut self, window: &mut Window, count: usize) -> Result<usize, RingError> {
+        for offset in 0..count as u16 {
+            self.fields.prefetch_chain(self.next_walk.wrapping_add(offset));
+        }
+        self.fields.prefetch_used(self.next_used, count as u16);
+        let added = window.extend(count, |walker| self.walk(walker).map(Some))?;
+        if self
+            .suppressed_at
+            .is_some_and(|at| self.next_walk.wrapping_sub(at) >= EVENT_REFRESH_INTERVAL)
+        {
+            self.write_suppression();
+        }
+        Ok(added)
+    }
+
+    #[inline(always)]
+    fn walk(&mut self, walker: &mut Walker) -> Result<Walked, RingError> {
+        let (fields, size) = (&self.fields, self.fields.size());
+        let read = |index| {
+            fields
+                .descriptor(index)
+                .ok_or(RingError::IndexOutOfRange { index, table_len: size.into() })
+        };
+        let id = fields.available_head(self.next_walk);
+        let mut chain = walker.walk(read(id)?, size, |descriptor| read(descriptor.link))?;
+        chain.head.id = id;
+        self.next_walk = self.next_walk.wrapping_add(1);
+        Ok(chain)
+    }
+
+    #[inline]
+    pub(crate) fn complete(&mut self, head: Head, written: u32) {
+        self.fields.set_used_element(self.next_used, head.id, written);
+        self.next_used = self.next_used.wrapping_add(1);
+    }
+
+    /// Under IN_ORDER, the last chain's ID stands for a whole batch.
+    #[inline]
+    pub(crate) fn complete_batch(&mut self, last: Head, count: usize) {
+        self.fields.set_used_element(self.next_used, last.id, 0);
+        self.next_used = self.next_used.wrapping_add(count as u16);
+    }
+
+    #[inline]
+    pub(crate) fn publish(&mut self) -> bool {
+        let (old, new) = (self.published_used, self.next_used);
+        if old == new {
+            return false;
+        }
+        self.fields.set_used_index(new);
+        self.published_used = new;
+        // Either the driver sees the index, or we see that it went to sleep.
+        fence(Ordering::SeqCst);
+        if self.event_index {
+            self.fields.used_event().wrapping_sub(old) < new.wrapping_sub(old)
+        } else {
+            u32::from(self.fields.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0
+        }
+    }
+
+    pub(crate) fn suppress_kicks(&mut self) {
+        if self.suppressed_at.is_none() {
+            self.write_suppression();
+        }
+    }
+
+    fn write_suppression(&mut self) {
+        self.suppressed_at = Some(self.next_walk);
+        if self.event_index {
+            self.fields.set_available_event(self.next_walk.wrapping_add(EVENT_OUT_OF_REACH));
+        } else {
+            self.fields.set_used_flags(VRING_USED_F_NO_NOTIFY as u16);
+        }
+    }
+
+    pub(crate) fn request_kick(&mut self) -> bool {
+        self.suppressed_at = None;
+        self.fields.set_used_flags(0);
+        if self.event_index {
+            self.fields.set_available_event(self.next_walk);
+        }
+        // Either the driver sees the request, or we see its chain.
+        fence(Ordering::SeqCst);
+        self.fields.available_index() == self.next_walk
+    }
+}

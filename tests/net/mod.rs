@@ -1,0 +1,16 @@
+//! The network: ports, switches and uplinks.
+
+mod coalescing;
+mod dpdk;
+mod linux;
+mod offloads;
+mod pollers;
+mod rates;
+mod receive;
+mod rules;
+mod switch;
+mod tap;
+mod vlan;
+mod xdp;
+
+pub use pollers::two_pollers;

@@ -1,0 +1,112 @@
+//! Checksum and segmentation offloads between ports.
+
+use virtio_bindings::virtio_net::*;
+
+use crate::support::*;
+
+pub const FLOWS: [Flow; 2] = [Flow { ipv6: false, port: 1 }, Flow { ipv6: true, port: 1 }];
+const DATA_VALID: u8 = 2;
+const USO: [u32; 3] = [VIRTIO_NET_F_HOST_USO, VIRTIO_NET_F_GUEST_USO4, VIRTIO_NET_F_GUEST_USO6];
+
+pub fn link(options: &str, receiver_features: &[u32]) -> (Host, Nic, Nic) {
+    let host = Host::start(&format!("--net socket=a.sock --net socket=b.sock{options}"));
+    let (sender, receiver) =
+        (Nic::connect(&host, "a.sock", OFFLOADS), Nic::connect(&host, "b.sock", receiver_features));
+    (host, sender, receiver)
+}
+
+#[test]
+fn offloads_pass_through_to_a_receiver_that_has_them() {
+    let (_host, mut sender, mut receiver) = link("", OFFLOADS);
+    for flow in FLOWS {
+        for (header, frame) in [
+            (Header::large(flow), flow.partial_frame(0, 60)),
+            (Header::partial(flow), flow.partial_frame(60, 1)),
+        ] {
+            sender.send_all(header, &[&frame]);
+            assert!(receiver.receive_with_header() == (header, frame));
+        }
+    }
+}
+
+#[test]
+fn offloads_are_done_in_software_for_a_receiver_that_lacks_them() {
+    let (_host, mut sender, mut receiver) = link("", PLAIN);
+    for flow in FLOWS {
+        sender.send_all(Header::large(flow), &[flow.partial_frame(0, 60)]);
+        sender.send_all(Header::partial(flow), &[flow.partial_frame(60, 1)]);
+        for segment in flow.segments(61) {
+            assert_eq!(receiver.receive(), segment);
+        }
+    }
+}
+
+#[test]
+fn a_guest_cannot_vouch_for_a_bad_checksum() {
+    let (_host, mut sender, mut receiver) = link("", OFFLOADS);
+    let mut segments = FLOWS[0].segments(3);
+    segments[1][500] ^= 1;
+    sender.send_all(Header { flags: DATA_VALID, ..Header::default() }, &segments);
+    for segment in segments {
+        assert_eq!(receiver.receive(), segment);
+    }
+}
+
+#[test]
+fn a_header_that_lies_or_was_not_negotiated_costs_only_its_frame() {
+    let (host, mut sender, mut receiver) = link("", PLAIN);
+    let (flow, frame) = (FLOWS[0], FLOWS[0].partial_frame(0, 10));
+    let lies = [
+        Header { checksum_start: 0, checksum_offset: 6, ..Header::partial(flow) },
+        Header { checksum_offset: frame.len() as u16 - 35, ..Header::partial(flow) },
+        Header { gso_size: 0, ..Header::large(flow) },
+        Header { gso_size: 1, ..Header::large(flow) },
+        Header { gso_type: 3, ..Header::large(flow) },
+        Header { gso_type: 5, ..Header::large(flow) },
+        Header { gso_type: 0x81, ..Header::large(flow) },
+    ];
+    lies.into_iter().for_each(|header| sender.send_all(header, &[&frame]));
+    host.wait_for_counter("a", "tx_dropped_malformed", 7);
+    receiver.send_all(Header::partial(flow), &[&frame]);
+    host.wait_for_counter("b", "tx_dropped_malformed", 1);
+    assert_eq!((sender.try_receive(), receiver.try_receive()), (None, None));
+}
+
+pub fn with_uso() -> Vec<u32> {
+    [OFFLOADS, &USO].concat()
+}
+
+/// A frame that stands for datagrams of 1,000 bytes to a port of station 1.
+pub fn large_datagram(port: u16, payload: &[u8]) -> (Header, Vec<u8>) {
+    let mut frame = datagram(1, port, payload);
+    // 192.0.2.1, 192.0.2.2 and protocol 17, and then the length.
+    frame[40..42].copy_from_slice(&(0x8415 + 8 + payload.len() as u16).to_be_bytes());
+    (Header { gso_type: 5, header_len: 42, checksum_offset: 6, ..Header::large(FLOWS[0]) }, frame)
+}
+
+#[test]
+fn a_large_udp_frame_stays_whole_only_for_a_receiver_that_takes_it() {
+    let host = Host::start("--net socket=a.sock --net socket=b.sock --net socket=c.sock");
+    let [mut sender, mut able] =
+        ["a.sock", "b.sock"].map(|socket| Nic::connect(&host, socket, &with_uso()));
+    let mut unable = Nic::connect(&host, "c.sock", OFFLOADS);
+    let payload = gangway_rig::random_bytes(1, 4500);
+    let (header, frame) = large_datagram(9, &payload);
+    sender.send_all(header, &[&frame]);
+    assert!(able.receive_with_header() == (header, frame));
+    for part in payload.chunks(1000) {
+        // Past the IPv4 header, whose ID counts up.
+        assert_eq!(unable.receive()[34..], datagram(1, 9, part)[34..]);
+    }
+}
+
+#[test]
+fn jumbo_frames_cross_whole_and_are_merged() {
+    let (_host, mut sender, mut receiver) = link("", OFFLOADS);
+    let flow = FLOWS[0];
+    let segments: Vec<_> =
+        (0..7).map(|at| flow.segment(at, 9000 * at..9000 * (at + 1), |_| ())).collect();
+    sender.send_all(Header::default(), &segments);
+    let merged = (Header { gso_size: 9000, ..Header::large(flow) }, flow.partial_frame(0, 63));
+    assert!(receiver.receive_with_header() == merged);
+}

@@ -1,0 +1,141 @@
+//! Uplinks, with the host's own network stack at the other end.
+
+use std::net::UdpSocket;
+
+use etherparse::{SlicedPacket, TransportSlice};
+use gangway_pmd::Buffer;
+use gangway_rig::{HOST_V4, Network, PATIENCE, random_bytes, wait_until};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::UdpGsoSegment;
+
+use super::offloads::{large_datagram, with_uso};
+use super::pollers::two_pollers;
+use crate::support::*;
+
+const DEVICES: &str = "--net socket=net.sock --uplink tap=tap0";
+
+/// Sends datagrams to the host and back. Over a TAP, the host leaves their checksums to us.
+pub fn assert_echoes(network: &Network, host: &Host, link: &str) {
+    network.introduce(link);
+    let socket = UdpSocket::bind((HOST_V4, 0)).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut nic = Nic::connect(host, "net.sock", PLAIN);
+    for len in [1, 86, 87, 1472] {
+        let (payload, mut received) = (random_bytes(len as u64, len), [0; 1500]);
+        nic.send(&datagram(1, socket.local_addr().unwrap().port(), &payload));
+        let (count, peer) = socket.recv_from(&mut received).unwrap();
+        assert_eq!(received[..count], payload);
+
+        socket.send_to(&payload, peer).unwrap();
+        // The host also announces itself over IPv6.
+        let reply =
+            std::iter::repeat_with(|| nic.receive()).find(|frame| frame[..6] == mac(2)).unwrap();
+        let Some(TransportSlice::Udp(udp)) = SlicedPacket::from_ethernet(&reply).unwrap().transport
+        else {
+            panic!("not UDP")
+        };
+        assert_eq!(udp.payload(), payload);
+        let checksum =
+            udp.to_header().calc_checksum_ipv4_raw([192, 0, 2, 1], [192, 0, 2, 2], &payload);
+        assert_eq!(checksum, Ok(udp.checksum()));
+    }
+}
+
+#[test]
+fn a_missing_tap_is_made_brought_up_and_removed_again() {
+    let network = Network::enter();
+    let host = Host::start(DEVICES);
+    assert_echoes(&network, &host, "tap0");
+    assert_eq!(host.device("tap0")["kind"], "uplink");
+    drop(host);
+    wait_until("the TAP is gone", || !network.ip("link").contains("tap0"));
+}
+
+#[test]
+fn an_existing_tap_of_either_kind_is_used_and_kept() {
+    for (kind, pollers) in ["", "multi_queue"]
+        .into_iter()
+        .flat_map(|kind| [(kind, String::new()), (kind, two_pollers())])
+    {
+        let network = Network::enter();
+        network.ip(&format!("tuntap add tap0 mode tap {kind}"));
+        network.ip("link set tap0 up");
+        assert_echoes(&network, &Host::start(&format!("{pollers} {DEVICES}")), "tap0");
+        assert!(network.ip("link").contains("tap0"));
+    }
+}
+
+#[test]
+fn a_busy_tap_or_another_kind_of_interface_is_refused() {
+    let _network = Network::enter();
+    let host = Host::start(DEVICES);
+    assert_refused(host.directory.path(), "serve --uplink tap=tap0", "another process has it open");
+    assert_refused(host.directory.path(), "serve --uplink tap=lo", "not a TAP");
+}
+
+#[test]
+fn a_frame_in_very_many_buffers_reaches_the_host() {
+    let _network = Network::enter();
+    let host = Host::start(DEVICES);
+    let mut nic = Nic::connect(&host, "net.sock", PLAIN);
+    let whole = nic.memory.allocate(4000).unwrap();
+    nic.memory.write(whole.address + 12, &frame(2, 1, 3988)).unwrap();
+    let crumbs: Vec<_> =
+        (0..250).map(|number| Buffer { address: whole.address + 16 * number, len: 16 }).collect();
+    nic.tx.ring.add(&crumbs, &[]).unwrap();
+    nic.tx.notify().unwrap();
+    host.wait_for_counter("tap0", "rx_bytes", 3988);
+}
+
+#[test]
+fn a_tap_that_is_deleted_takes_nothing_else_with_it() {
+    let network = Network::enter();
+    let host = Host::start(DEVICES);
+    let mut nic = Nic::connect(&host, "net.sock", PLAIN);
+    network.ip("link delete tap0");
+    nic.send(&frame(2, 1, 60));
+    host.wait_for_counter("tap0", "rx_dropped_offline", 1);
+    host.wait_for_log("the TAP is gone");
+    assert_idle(&host);
+}
+
+#[test]
+fn a_flood_to_the_host_does_not_starve_what_comes_back() {
+    const FRAMES: u16 = 30_000;
+    let network = Network::enter();
+    let host = Host::start(DEVICES);
+    network.introduce("tap0");
+    network.set("ipv4/ip_forward", "1");
+    let mut nic = Nic::with_rings(&host, "net.sock", PLAIN, 1, 32768);
+    nic.post(32768, 256);
+    // The host routes each one straight back, into a queue that holds a thousand.
+    let echo = nic.stage(&datagram(3, 9, &[0; 18]));
+    nic.offer((0..FRAMES).map(|_| echo));
+    let echoes = std::iter::repeat_with(|| nic.receive())
+        .filter(|frame| frame[..6] == mac(2) && frame.len() == 60);
+    assert_eq!(echoes.take(FRAMES.into()).count(), usize::from(FRAMES));
+}
+
+#[test]
+fn large_udp_frames_cross_a_tap_both_ways() {
+    let network = Network::enter();
+    let host = Host::start(DEVICES);
+    network.introduce("tap0");
+    let socket = UdpSocket::bind((HOST_V4, 0)).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let (mut nic, payload) = (Nic::connect(&host, "net.sock", &with_uso()), random_bytes(1, 4500));
+    let (header, frame) = large_datagram(socket.local_addr().unwrap().port(), &payload);
+    nic.send_all(header, &[frame]);
+    for part in payload.chunks(1000) {
+        let mut received = [0; 5000];
+        let (len, _) = socket.recv_from(&mut received).unwrap();
+        assert_eq!(received[..len], *part);
+    }
+
+    setsockopt(&socket, UdpGsoSegment, &1000).unwrap();
+    socket.send_to(&payload, "192.0.2.2:7").unwrap();
+    let (header, frame) = std::iter::repeat_with(|| nic.receive_with_header())
+        .find(|(_, frame)| frame[..6] == mac(2))
+        .unwrap();
+    assert_eq!((header.gso_type, header.gso_size, &frame[42..]), (5, 1000, &payload[..]));
+}
