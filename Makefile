@@ -17,7 +17,7 @@ demo: build $(GUEST)/initramfs
 	@cargo run --release --locked $(AS_ROOT) --example demo -- $(RELEASE)/gangway
 
 test: $(GUEST)/initramfs
-	@$(INSTALL) build peers
+	@$(INSTALL) build peers firmware
 	cargo test --workspace --locked $(AS_ROOT)
 
 guest-kernel:

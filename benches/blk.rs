@@ -1,57 +1,79 @@
 //! The block device against qemu-storage-daemon, with libblkio as a polling client.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
-use gangway_rig::{BlkClient, BlkRequest, Process, command, random_bytes};
+use gangway_rig::{BlkClient, Process, command};
 
-use crate::rounds::{Contender, compare};
-use crate::{Bench, MEASURE, WARM_UP};
+use crate::Bench;
+use crate::blk_load::{Load, Outcome, READS, Store, TestImage};
+use crate::rounds::{Contender, Spread, compare};
 
-const IMAGE_LEN: usize = 256 << 20;
-const BLOCK_LEN: usize = 4096;
-const DEPTH: usize = 32;
+pub fn against_peers(bench: &Bench, store: Store, load: Load) -> String {
+    let image = &TestImage::new(store);
+    let directory = image.directory();
+    let latencies = RefCell::new(BTreeMap::<String, Vec<f64>>::new());
+    let run = |name: &str, client: BlkClient| {
+        let Outcome { rates, p50, p99 } = load.run(&mut [client], image);
+        for (label, micros) in [("p50", p50), ("p99", p99)].into_iter().filter(|_| load.depth == 1)
+        {
+            latencies.borrow_mut().entry(format!("{label}, {name}")).or_default().push(micros);
+        }
+        rates[0]
+    };
+    let connect = |socket| BlkClient::connect(&directory.join(socket), 1, load.depth, load.len);
 
-/// Reads an image in a directory under `parent`, all of which is in memory.
-pub fn random_reads(bench: &Bench, parent: &str) -> String {
-    let directory = tempfile::tempdir_in(parent).expect("no room for an image");
-    let directory = directory.path();
-    let (path, image) = (directory.join("disk.img"), random_bytes(1, IMAGE_LEN));
-    File::create(&path)
-        .and_then(|mut file| file.write_all(&image).and_then(|()| file.sync_all()))
-        .expect("no room for an image");
-
-    let mut settings = vec!["aio=io_uring,cache.direct=off", "aio=threads,cache.direct=off"];
-    // From Linux 6.6, tmpfs takes O_DIRECT, which lets the peer read it without helper threads.
-    let on_tmpfs = rustix::fs::statfs(directory).expect("it exists").f_type == libc::TMPFS_MAGIC;
-    if on_tmpfs && File::options().read(true).custom_flags(libc::O_DIRECT).open(&path).is_ok() {
-        settings.push("aio=native,cache.direct=on");
-    }
-
-    let image = &image;
-    let ours = Contender::new("gangway", || {
-        let _daemon =
-            bench.start_daemon(directory, "--blk socket=disk.sock,path=disk.img,direct=off");
-        load(&directory.join("disk.sock"), image)
-    });
-    let peers = settings.into_iter().map(|setting| {
-        Contender::new(format!("qemu-storage-daemon {setting}"), move || {
-            let mut peer = start_peer(bench, directory, setting);
-            let rate = load(&directory.join("peer.sock"), image);
+    let mut contenders = vec![Contender::new("gangway", || {
+        let _daemon = bench.start_daemon(directory, &disk(store, "disk"));
+        run("gangway", connect("disk.sock"))
+    })];
+    contenders.extend(peer_settings(store, image).into_iter().map(|setting| {
+        let name = format!("qemu-storage-daemon {setting}");
+        Contender::new(name.clone(), move || {
+            let mut peer = start_peer(bench, directory, store, setting);
+            let rate = run(&name, connect("peer.sock"));
             peer.terminate();
             rate
         })
-    });
-    compare("k IOPS", &std::iter::once(ours).chain(peers).collect::<Vec<_>>())
+    }));
+    if store == Store::Direct {
+        contenders.push(Contender::new("bare io_uring", || {
+            run("bare io_uring", BlkClient::open_direct(&image.path(), load.depth, load.len))
+        }));
+    }
+    let table = compare("k IOPS", &contenders);
+    let rows = latencies.take().into_iter().map(|(name, all)| Spread::of(&all).row(&name, "µs"));
+    table + &rows.collect::<String>()
 }
 
-fn start_peer(bench: &Bench, directory: &Path, setting: &str) -> Process {
+fn disk(store: Store, name: &str) -> String {
+    let keys = match store {
+        Store::Null => "null=1G",
+        Store::Direct => "path=disk.img,lock=off,direct=on",
+        Store::Tmpfs | Store::Cached => "path=disk.img,lock=off,direct=off",
+    };
+    format!("--blk socket={name}.sock,{keys} ")
+}
+
+fn peer_settings(store: Store, image: &TestImage) -> Vec<&'static str> {
+    const CACHED: [&str; 2] = ["aio=io_uring", "aio=threads"];
+    const DIRECT: [&str; 2] = ["aio=native,cache.direct=on", "aio=io_uring,cache.direct=on"];
+    match store {
+        Store::Null => vec!["read-zeroes=off"],
+        // From Linux 6.6, tmpfs takes O_DIRECT, which lets the peer use it without helper threads.
+        Store::Tmpfs if image.takes_direct_io() => [&DIRECT[..1], &CACHED].concat(),
+        Store::Tmpfs | Store::Cached => CACHED.into(),
+        Store::Direct => DIRECT.into(),
+    }
+}
+
+fn start_peer(bench: &Bench, directory: &Path, store: Store, setting: &str) -> Process {
+    let driver =
+        if store == Store::Null { "null-co,size=1073741824" } else { "file,filename=disk.img" };
     let arguments = format!(
         "--cpu-list {} qemu-storage-daemon --pidfile peer.pid --object iothread,id=io,poll-max-ns=1000000 \
-         --blockdev driver=file,node-name=disk,filename=disk.img,{setting} \
+         --blockdev node-name=disk,driver={driver},{setting} \
          --export type=vhost-user-blk,id=export,node-name=disk,addr.type=unix,\
          addr.path=peer.sock,writable=on,iothread=io",
         bench.backend_cpu
@@ -61,44 +83,26 @@ fn start_peer(bench: &Bench, directory: &Path, setting: &str) -> Process {
     peer
 }
 
-/// Returns thousands of reads a second. Each read must succeed, and the last of each slot is
-/// compared with `image`.
-fn load(socket: &Path, image: &[u8]) -> f64 {
-    let mut client = BlkClient::connect(socket, 1, DEPTH, BLOCK_LEN);
-    let (mut random, mut offsets, mut done) = (fastrand::Rng::with_seed(1), [0; DEPTH], Vec::new());
-    let mut submit = |client: &mut BlkClient, slot: usize| {
-        offsets[slot] = random.usize(..IMAGE_LEN / BLOCK_LEN) * BLOCK_LEN;
-        client.submit(
-            slot,
-            &BlkRequest::Read {
-                offset: offsets[slot] as u64,
-                parts: std::slice::from_ref(&(0..BLOCK_LEN)),
-            },
-        );
+/// Compares one disk alone with `busy` disks beside `idle` ones. All are connected, on one poller.
+pub fn many_disks(bench: &Bench, store: Store, busy: usize, idle: usize) -> String {
+    let image = TestImage::new(store);
+    let rates = |busy: usize, idle: usize| {
+        let disks: String =
+            (0..busy + idle).map(|number| disk(store, &number.to_string())).collect();
+        let _daemon = bench.start_daemon(image.directory(), &disks);
+        let connect = |number| {
+            let socket = image.directory().join(format!("{number}.sock"));
+            BlkClient::connect(&socket, 1, READS.depth, READS.len)
+        };
+        let mut clients: Vec<_> = (0..busy + idle).map(connect).collect();
+        READS.run(&mut clients[..busy], &image).rates
     };
-    (0..DEPTH).for_each(|slot| submit(&mut client, slot));
-
-    let mut run = |duration: Duration| {
-        let (start, mut count) = (Instant::now(), 0);
-        while start.elapsed() < duration {
-            client.poll(&mut done);
-            for (slot, errno) in done.drain(..) {
-                assert_eq!(errno, 0, "a read failed");
-                submit(&mut client, slot);
-                count += 1;
-            }
-        }
-        f64::from(count) / start.elapsed().as_secs_f64() / 1e3
-    };
-    run(WARM_UP);
-    let rate = run(MEASURE);
-
-    client.wait();
-    for (slot, offset) in offsets.into_iter().enumerate() {
-        assert!(
-            *client.buffer(slot) == image[offset..offset + BLOCK_LEN],
-            "a read brought the wrong data"
-        );
-    }
-    rate
+    let unfairness = RefCell::new(Vec::new());
+    let many = Contender::new(format!("{busy} busy and {idle} idle"), || {
+        let rates = rates(busy, idle);
+        unfairness.borrow_mut().push(Spread::of(&rates).width());
+        rates.iter().sum()
+    });
+    let table = compare("k IOPS", &[many, Contender::new("one alone", || rates(1, 0)[0])]);
+    table + &Spread::of(&unfairness.take()).row("the best served busy disk over the worst", "")
 }

@@ -18,21 +18,23 @@ pub enum Uplink {
     Xdp,
 }
 
-pub fn download(bench: &Bench, uplink: Uplink) -> String {
+/// `sender` is the congestion control of the host, and `hold` the value of `coalesce-hold`.
+pub fn download(bench: &Bench, uplink: Uplink, sender: &str, hold: &str) -> String {
     let merging = RefCell::new(Vec::new());
     let on = Contender::new("coalesce=on", || {
-        let (rate, segments_a_frame) = measure(bench, uplink, "on");
+        let (rate, segments_a_frame) =
+            measure(bench, uplink, sender, &format!("coalesce-hold={hold}"));
         merging.borrow_mut().push(segments_a_frame);
         rate
     });
-    let off = Contender::new("coalesce=off", || measure(bench, uplink, "off").0);
+    let off = Contender::new("coalesce=off", || measure(bench, uplink, sender, "coalesce=off").0);
     let table = compare("Mbit/s", &[on, off]);
     let label = format!("segments a frame, of all frames ({})", accelerator());
     table + &Spread::of(&merging.into_inner()).row(&label, "")
 }
 
 /// Returns the rate, and the frames that came from the uplink for each that the guest got.
-fn measure(bench: &Bench, uplink: Uplink, coalesce: &str) -> (f64, f64) {
+fn measure(bench: &Bench, uplink: Uplink, congestion: &str, keys: &str) -> (f64, f64) {
     let (network, directory) =
         (&bench.network, tempfile::tempdir().expect("no temporary directory"));
     let (spec, link) = match uplink {
@@ -42,11 +44,12 @@ fn measure(bench: &Bench, uplink: Uplink, coalesce: &str) -> (f64, f64) {
             ("xdp=nic0", "far0")
         }
     };
-    let devices = format!(
-        "--net socket=net.sock,mac=52:54:00:00:00:02,coalesce={coalesce} --uplink {spec},name=uplink"
-    );
+    let devices =
+        format!("--net socket=net.sock,mac=52:54:00:00:00:02,{keys} --uplink {spec},name=uplink");
     let daemon = bench.start_daemon(directory.path(), &devices);
     network.configure(link);
+    // On the route, since a connection that begins with BBR keeps its pacing.
+    network.ip(&format!("route add 192.0.2.2 dev {link} congctl {congestion}"));
     network.forbid_large_frames(link);
     let mut guest =
         Guest::boot(directory.path(), GuestConfig { net: Some("net.sock"), ..GuestConfig::BARE });

@@ -2,6 +2,7 @@
 //! An argument picks the cases whose names contain it.
 
 mod blk;
+mod blk_load;
 mod guest;
 mod huge_pages;
 mod idle;
@@ -12,7 +13,9 @@ mod rounds;
 use std::path::Path;
 use std::time::Duration;
 
+use blk_load::{Load, READS, Store};
 use gangway_rig::{Daemon, Network, usable_cpus};
+use guest::Uplink::{Tap, Xdp};
 use net::{PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
 
 const WARM_UP: Duration = Duration::from_millis(500);
@@ -38,35 +41,79 @@ impl Bench {
 }
 
 /// A name, and a function that measures and returns the lines of its result.
-type Case = (&'static str, fn(&Bench) -> String);
+type Case = (String, Box<dyn Fn(&Bench) -> String>);
 
-const CASES: &[Case] = &[
-    ("blk: 4 KiB random reads, depth 32, tmpfs", |bench| blk::random_reads(bench, "/dev/shm")),
-    ("blk: 4 KiB random reads, depth 32, cached file", |bench| {
-        blk::random_reads(bench, "/var/tmp")
-    }),
-    ("net: port to port, 64 B, split", |bench| net::port_to_port(bench, 64, SPLIT)),
-    ("net: port to port, 64 B, split in order", |bench| {
-        net::port_to_port(bench, 64, SPLIT_IN_ORDER)
-    }),
-    ("net: port to port, 64 B, packed", |bench| net::port_to_port(bench, 64, PACKED)),
-    ("net: port to port, 64 B, packed in order", |bench| {
-        net::port_to_port(bench, 64, PACKED_IN_ORDER)
-    }),
-    ("net: port to port, 1500 B, split", |bench| net::port_to_port(bench, 1500, SPLIT)),
-    ("net: port to port, 1500 B, split in order", |bench| {
-        net::port_to_port(bench, 1500, SPLIT_IN_ORDER)
-    }),
-    ("net: port to port, 1500 B, packed", |bench| net::port_to_port(bench, 1500, PACKED)),
-    ("net: into a TAP, 64 B", |bench| net::into_tap(bench, 64)),
-    ("net: into a TAP, 1500 B", |bench| net::into_tap(bench, 1500)),
-    ("merging: many flows, 1448 B segments", |bench| merging::many_flows(bench, 1448)),
-    ("merging: many flows, 100 B segments", |bench| merging::many_flows(bench, 100)),
-    ("merging: request and response", merging::round_trips),
-    ("idle: three connected devices", idle::three_devices),
-    ("guest: TCP download through a TAP", |bench| guest::download(bench, guest::Uplink::Tap)),
-    ("guest: TCP download through AF_XDP", |bench| guest::download(bench, guest::Uplink::Xdp)),
-];
+fn case(name: impl Into<String>, measure: impl Fn(&Bench) -> String + 'static) -> Case {
+    (name.into(), Box::new(measure))
+}
+
+fn blk_cases() -> Vec<Case> {
+    let stores = [
+        ("null", Store::Null),
+        ("tmpfs", Store::Tmpfs),
+        ("cached", Store::Cached),
+        ("direct", Store::Direct),
+    ];
+    let loads = [
+        ("4 KiB reads, depth 32", READS),
+        ("4 KiB reads, depth 1", Load { depth: 1, ..READS }),
+        ("4 KiB writes, depth 32", Load { writes: true, ..READS }),
+        ("128 KiB reads, depth 32", Load { len: 128 << 10, ..READS }),
+        ("128 KiB writes, depth 32", Load { len: 128 << 10, writes: true, ..READS }),
+    ];
+    let mut cases = Vec::new();
+    for (store_name, store) in stores {
+        // With no data moved, neither the size nor the direction makes a difference.
+        for (load_name, load) in loads.into_iter().take(if store == Store::Null { 2 } else { 5 }) {
+            let name = format!("blk: {store_name}, {load_name}");
+            cases.push(case(name, move |bench| blk::against_peers(bench, store, load)));
+        }
+    }
+    for (name, store) in stores.into_iter().skip(1) {
+        cases.push(case(format!("disks: 64 busy, {name}"), move |bench| {
+            blk::many_disks(bench, store, 64, 0)
+        }));
+    }
+    cases
+        .push(case("disks: 256 idle, tmpfs", |bench| blk::many_disks(bench, Store::Tmpfs, 1, 256)));
+    cases
+}
+
+fn net_cases() -> Vec<Case> {
+    let rings = [
+        ("split", SPLIT),
+        ("split in order", SPLIT_IN_ORDER),
+        ("packed", PACKED),
+        ("packed in order", PACKED_IN_ORDER),
+    ];
+    let mut cases = Vec::new();
+    for len in [64, 1500] {
+        cases.extend(rings.map(|(name, ring)| {
+            case(format!("net: port to port, {len} B, {name}"), move |bench| {
+                net::port_to_port(bench, len, ring)
+            })
+        }));
+        cases.push(case(format!("net: into a TAP, {len} B"), move |bench| {
+            net::into_tap(bench, len)
+        }));
+    }
+    cases.extend([1448, 100].map(|len| {
+        case(format!("merging: many flows, {len} B"), move |bench| merging::many_flows(bench, len))
+    }));
+    cases.push(case("merging: request and response", merging::round_trips));
+    let downloads = [
+        ("TAP", Tap, "cubic", "50us"),
+        ("AF_XDP", Xdp, "cubic", "50us"),
+        ("TAP", Tap, "bbr", "50us"),
+        ("TAP", Tap, "bbr", "1ms"),
+    ];
+    cases.extend(downloads.map(|(name, uplink, sender, hold)| {
+        case(format!("guest: download, {name}, {sender}, hold {hold}"), move |bench| {
+            guest::download(bench, uplink, sender, hold)
+        })
+    }));
+    cases
+}
 
 fn main() {
     let filter =
@@ -79,8 +126,16 @@ fn main() {
     client_only.set(client_cpu);
     rustix::thread::sched_setaffinity(None, &client_only).expect("the CPU is usable");
 
+    // Each client has several files.
+    let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    files.current = files.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, files).expect("that is allowed");
+
     println!("Client on CPU {client_cpu}, backend on CPU {backend_cpu}");
-    let chosen = CASES.iter().filter(|(name, _)| name.contains(&filter));
+    let mut cases = blk_cases();
+    cases.extend(net_cases());
+    cases.push(case("idle: three connected devices", idle::three_devices));
+    let chosen = cases.iter().filter(|(name, _)| name.contains(&filter));
     let outcomes: Vec<_> = chosen
         .map(|(name, case)| {
             println!("\n{name}");

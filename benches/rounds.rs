@@ -35,18 +35,15 @@ pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> String {
 
 /// `rates` has each contender's rate in each round. Ours comes first.
 fn table(unit: &str, rates: &[(String, Vec<f64>)]) -> String {
-    let mut text = String::new();
-    for (name, rates) in rates {
-        text += &Spread::of(rates).row(name, unit);
+    let (name, ours) = &rates[0];
+    let mut text = Spread::of(ours).row(name, unit);
+    for (name, theirs) in &rates[1..] {
+        let ratios: Vec<f64> =
+            ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect();
+        text += &Spread::of(theirs).row(name, unit);
+        text += &Spread::of(&ratios).row("  the first over this, round by round", "");
     }
-    let median = |rates: &[f64]| Spread::of(rates).median;
-    let (_, best) = rates[1..]
-        .iter()
-        .max_by(|a, b| median(&a.1).total_cmp(&median(&b.1)))
-        .expect("there is a peer");
-    let ratios: Vec<f64> =
-        rates[0].1.iter().zip(best).map(|(ours, theirs)| ours / theirs).collect();
-    text + &Spread::of(&ratios).row("ratio to the best of the others, round by round", "")
+    text
 }
 
 pub struct Spread {
@@ -66,8 +63,13 @@ impl Spread {
         }
     }
 
+    /// The highest over the lowest.
+    pub fn width(&self) -> f64 {
+        self.highest / self.lowest
+    }
+
     pub fn row(&self, name: &str, unit: &str) -> String {
         let Self { lowest, median, highest } = self;
-        format!("  {name:<52}{median:>8.2}  ({lowest:.2} to {highest:.2}) {unit}\n")
+        format!("  {name:<56}{median:>8.2}  ({lowest:.2} to {highest:.2}) {unit}\n")
     }
 }

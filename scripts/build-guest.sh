@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes the guest that the tests and the demo boot: Debian's stock Linux 6.12, and an initramfs with
-# busybox and fio. Each EXTRA is a program for /sbin, or a directory of modules named for their kernel.
+# busybox, fio and disk tools. Each EXTRA is a program for /sbin, or a directory of modules named for
+# their kernel.
 # Usage: build-guest.sh OUTPUT_DIRECTORY [EXTRA]...
 set -euo pipefail
 
@@ -33,7 +34,7 @@ for module in virtio_blk virtio_net net_failover failover \
     dm-crypt dm-mod aesni-intel crypto_simd cryptd gf128mul algif_skcipher af_alg; do
     xz --decompress --stdout "$(find "$work/kernel" -name "$module.ko.xz")" >"$modules/$module.ko"
 done
-for extra in fio "$@"; do
+for extra in fio cryptsetup mke2fs e2fsck sqlite3 "$@"; do
     if [[ -d $extra ]]; then cp --recursive "$extra" "$root/lib/modules/"; else add_program "$extra"; fi
 done
 for release in "$root"/lib/modules/*; do

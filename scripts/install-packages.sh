@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that are missing for a job, and says which.
-# Usage: install-packages.sh build|guest|peers|kernel|series-guest|lint...
+# Usage: install-packages.sh build|guest|peers|firmware|kernel|series-guest|lint...
 set -euo pipefail
 
 die() {
@@ -41,15 +41,16 @@ for job in "$@"; do
     case $job in
     build) wanted+=(gcc libc6-dev) ;;
     guest)
-        wanted+=(busybox-static cpio ethtool fio iproute2 xz-utils)
+        wanted+=(busybox-static cpio cryptsetup-bin e2fsprogs ethtool fio iproute2 sqlite3 xz-utils)
         wanted_qemu+=(qemu-system-x86)
         ;;
     peers)
         wanted+=(dpdk-dev librte-net-{tap,vhost,virtio}"$dpdk_abi" mount)
         wanted_qemu+=(qemu-utils)
         ;;
+    firmware) wanted+=(mtools ovmf syslinux systemd-boot-efi) ;;
     kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
-    series-guest) wanted+=(cryptsetup-bin wireguard-tools) ;;
+    series-guest) wanted+=(wireguard-tools) ;;
     lint) wanted+=(shellcheck) ;;
     *) die "unknown job '$job'" ;;
     esac

@@ -14,8 +14,8 @@ use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use crate::support::*;
 
-const TWO_DISKS: &str =
-    "--blk socket=bad.sock,path=disk.img,queues=2,readonly=on --blk socket=good.sock,path=disk.img";
+const TWO_DISKS: &str = "--blk socket=bad.sock,path=disk.img,queues=2,readonly=on,lock=off \
+     --blk socket=good.sock,path=disk.img";
 const NEXT: u64 = 1 << 32;
 const WRITE: u64 = 2 << 32;
 const INDIRECT: u64 = 4 << 32;

@@ -4,7 +4,6 @@ mod blk;
 mod cli;
 mod containment;
 mod guest_kernel;
-mod libblkio;
 mod life_cycle;
 mod net;
 mod packed;

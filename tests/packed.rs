@@ -116,7 +116,7 @@ fn frames_of_every_length_cross_each_kind_of_ring_and_a_restart() {
 
 #[test]
 fn linux_uses_packed_rings_on_both_devices_before_and_after_a_reboot() {
-    let pollers = crate::net::two_pollers();
+    let pollers = crate::support::two_pollers();
     let (network, host) =
         with_uplink(&format!("{pollers} --blk socket=large.sock,path=large.img {PORT}"));
     let config =

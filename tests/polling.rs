@@ -43,7 +43,8 @@ fn no_wake_up_is_lost_at_the_edge_between_polling_and_sleep() {
 fn a_busy_queue_needs_few_kicks_and_a_polling_driver_gets_no_interrupts() {
     const REQUESTS: u64 = 20_000;
     let host = Host::start(
-        "--blk socket=events.sock,path=disk.img,direct=off --blk socket=flags.sock,path=disk.img,direct=off",
+        "--blk socket=events.sock,path=disk.img,direct=off,readonly=on \
+         --blk socket=flags.sock,path=disk.img,direct=off,readonly=on",
     );
     for (name, features) in [("events", DISK_FEATURES), ("flags", &[])] {
         let mut disk = Disk::connect_with(&host, &format!("{name}.sock"), features, 32768, 0);

@@ -58,7 +58,7 @@ fn a_switch_survives() {
 
 fn scribble_on_a_disk(ring: &[u32]) {
     let host = Host::start(
-        "--blk socket=bad.sock,path=disk.img,readonly=on --blk socket=good.sock,path=disk.img",
+        "--blk socket=bad.sock,path=disk.img,readonly=on,lock=off --blk socket=good.sock,path=disk.img",
     );
     let mut bad = Disk::connect_with(&host, "bad.sock", &[DISK_FEATURES, ring].concat(), 128, 0);
     let mut good = Disk::connect(&host, "good.sock");

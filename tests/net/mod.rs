@@ -12,5 +12,3 @@ mod switch;
 mod tap;
 mod vlan;
 mod xdp;
-
-pub use pollers::two_pollers;

@@ -4,16 +4,11 @@ use std::collections::HashMap;
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
-use gangway_rig::{HOST_V4, Network, PATIENCE, usable_cpus, wait_until};
+use gangway_rig::{HOST_V4, Network, PATIENCE, wait_until};
 
 use super::offloads::FLOWS;
 use super::receive::assert_heard;
 use crate::support::*;
-
-pub fn two_pollers() -> String {
-    let [first, second, ..] = usable_cpus()[..] else { panic!("this test needs two CPUs") };
-    format!("--poll-cpus {first},{second}")
-}
 
 fn start(devices: &str) -> Host {
     Host::start(&format!("{} {devices}", two_pollers()))

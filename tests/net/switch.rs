@@ -109,3 +109,36 @@ fn a_port_learns_up_to_its_cap_and_again_once_its_addresses_have_aged() {
     });
     assert_eq!(reach(&mut nics, 0, 1, 11), [1]);
 }
+
+#[test]
+fn no_frame_slips_through_in_a_run_of_good_ones() {
+    let (host, mut nics) = three_ports([",mac=02:00:00:00:00:01", ",mac=02:00:00:00:00:02", ""]);
+    let (mut buffers, mut expected) = (Vec::new(), [Vec::new(), Vec::new()]);
+    for number in 0..60 {
+        let (from, to, len) = match number % 20 {
+            4 => (9, 2, 60),
+            9 => (1, 3, 60),
+            // More than one receive buffer.
+            13 => (1, 2, 9000),
+            _ => (1, 2, 14 + 23 * number),
+        };
+        let sent = frame(from, to, len);
+        let buffer = nics[0].stage(&sent);
+        match number % 20 {
+            // An offload that the sender has not negotiated.
+            17 => nics[0].memory.write(buffer.address, &[1]).unwrap(),
+            _ if from == 1 => expected[usize::from(to) - 2].push(sent),
+            _ => {}
+        }
+        buffers.push(buffer);
+    }
+    nics[0].offer(buffers);
+    host.wait_for_counter("a", "tx_frames", 54);
+    for (nic, frames) in nics[1..].iter_mut().zip(expected) {
+        frames.into_iter().for_each(|sent| assert_eq!(nic.receive(), sent));
+        assert_eq!(nic.try_receive(), None);
+    }
+    assert_eq!(host.counter("a", "tx_dropped_spoofed"), 3);
+    assert_eq!(host.counter("a", "tx_dropped_malformed"), 3);
+    assert_eq!(host.counter("b", "rx_frames"), 51);
+}

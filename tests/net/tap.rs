@@ -9,7 +9,6 @@ use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::UdpGsoSegment;
 
 use super::offloads::{large_datagram, with_uso};
-use super::pollers::two_pollers;
 use crate::support::*;
 
 const DEVICES: &str = "--net socket=net.sock --uplink tap=tap0";

@@ -2,7 +2,7 @@
 
 use gangway_rig::{Guest, HOST_V4, HOST_V6, Network, wait_until};
 
-use super::pollers::{assert_host_flows_stay_in_order, two_pollers};
+use super::pollers::assert_host_flows_stay_in_order;
 use super::tap::assert_echoes;
 use crate::qemu::{MIB, NET, PORT, assert_no_faults};
 use crate::support::*;

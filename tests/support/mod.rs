@@ -1,5 +1,7 @@
 mod checks;
 mod disk;
+mod fake_store;
+mod stores;
 
 use std::fs;
 use std::ops::{Deref, DerefMut};
@@ -7,10 +9,12 @@ use std::path::Path;
 
 pub use checks::*;
 pub use disk::*;
+pub use fake_store::*;
 pub use gangway_rig::frames::*;
 pub use gangway_rig::memory::*;
 pub use gangway_rig::nic::*;
-use gangway_rig::{Daemon, random_bytes};
+use gangway_rig::{Daemon, random_bytes, usable_cpus};
+pub use stores::*;
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
@@ -20,6 +24,7 @@ pub const IMAGE_LEN: usize = 8 << 20;
 pub struct Host {
     daemon: Daemon,
     pub directory: TempDir,
+    is_meant_to_fail: bool,
 }
 
 impl Host {
@@ -28,7 +33,18 @@ impl Host {
     }
 
     pub fn start_in(directory: TempDir, arguments: &str) -> Self {
-        Self { daemon: Daemon::start(Path::new(BINARY), directory.path(), arguments), directory }
+        Self {
+            daemon: Daemon::start(Path::new(BINARY), directory.path(), arguments),
+            directory,
+            is_meant_to_fail: false,
+        }
+    }
+
+    /// Stops the daemon, which must fail with `cause`.
+    pub fn expect_failure(&mut self, cause: &str) {
+        self.is_meant_to_fail = true;
+        self.process.terminate();
+        assert!(self.process.log().contains(cause));
     }
 }
 
@@ -50,10 +66,17 @@ impl DerefMut for Host {
 impl Drop for Host {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            assert!(self.daemon.process.terminate().success(), "the daemon failed");
+            let code = self.daemon.process.terminate().code();
+            assert_eq!(code, Some(self.is_meant_to_fail.into()), "the daemon's exit");
             assert!(!self.daemon.process.log().contains("panicked"));
         }
     }
+}
+
+/// The flag, with a space before it.
+pub fn two_pollers() -> String {
+    let [first, second, ..] = usable_cpus()[..] else { panic!("this test needs two CPUs") };
+    format!(" --poll-cpus {first},{second}")
 }
 
 pub fn image() -> Vec<u8> {

@@ -1,56 +1,46 @@
-//! The virtio-blk device: its features, its configuration space and its queues.
+//! The virtio-blk device: its features, its write-cache toggle and its queues.
 
 use std::collections::HashMap;
-use std::mem::offset_of;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use gangway_poll::{Operation, Pool, SECTOR_LEN, TaskHandle};
+use gangway_poll::{Pool, TaskHandle};
 use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_MQ, VIRTIO_BLK_F_RO,
-    VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, virtio_blk_config,
+    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_CONFIG_WCE, VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH,
+    VIRTIO_BLK_F_MQ, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
+    VIRTIO_BLK_F_TOPOLOGY, VIRTIO_BLK_F_WRITE_ZEROES,
 };
 
+use crate::disk::Durability;
 use crate::queue::RequestQueue;
-use crate::{BlkCounters, SERIAL_LEN, Store};
-
-pub struct BlkOptions {
-    pub name: String,
-    /// Cut to [`SERIAL_LEN`] bytes.
-    pub serial: String,
-    pub queues: u16,
-    /// The buffers in a request, as advice to the driver. Larger requests are served too.
-    pub seg_max: u32,
-    /// The bytes in a buffer, likewise.
-    pub size_max: Option<u32>,
-}
-
-/// What all queues of a device share.
-pub(crate) struct Disk {
-    pub(crate) store: Arc<Store>,
-    pub(crate) serial: [u8; SERIAL_LEN],
-    pub(crate) status: Arc<DeviceStatus>,
-    pub(crate) counters: Arc<BlkCounters>,
-}
+use crate::{Disk, config_space};
 
 pub struct BlkDevice {
     disk: Arc<Disk>,
-    options: BlkOptions,
     pollers: Pool,
     running: HashMap<usize, TaskHandle<RequestQueue>>,
+    /// This VMM has read or written the write-cache toggle.
+    toggle_is_agreed: bool,
 }
 
 impl BlkDevice {
-    pub fn new(store: Arc<Store>, options: BlkOptions, pollers: Pool) -> Self {
-        let serial =
-            std::array::from_fn(|at| options.serial.as_bytes().get(at).copied().unwrap_or(0));
-        let status = Arc::new(DeviceStatus::new(options.name.clone(), "blk"));
-        let disk = Arc::new(Disk { store, serial, status, counters: Arc::default() });
-        Self { disk, options, pollers, running: HashMap::new() }
+    pub fn new(disk: Arc<Disk>, pollers: Pool) -> Self {
+        Self { disk, pollers, running: HashMap::new(), toggle_is_agreed: false }
     }
 
-    pub fn counters(&self) -> Arc<BlkCounters> {
-        Arc::clone(&self.disk.counters)
+    fn durability(&mut self, negotiated: Features) -> Durability {
+        let can_flush = negotiated.has(VIRTIO_BLK_F_FLUSH);
+        if !negotiated.has(VIRTIO_BLK_F_CONFIG_WCE) {
+            return if can_flush { Durability::AtFlush } else { Durability::AtCompletion };
+        }
+        // A VMM that reconnects does not tell us that its guest has switched the cache off.
+        if !std::mem::replace(&mut self.toggle_is_agreed, true) {
+            self.disk.status.info("the write cache is off until the guest switches it on again");
+            self.disk.write_back.store(false, Relaxed);
+        }
+        self.disk.write_back.fetch_and(can_flush, Relaxed);
+        if can_flush { Durability::AsToggled } else { Durability::AtCompletion }
     }
 }
 
@@ -60,43 +50,51 @@ impl Device for BlkDevice {
     }
 
     fn features(&self) -> Features {
+        let options = &self.disk.options;
         Features::of(&[
             VIRTIO_BLK_F_SEG_MAX,
             VIRTIO_BLK_F_BLK_SIZE,
+            VIRTIO_BLK_F_TOPOLOGY,
             VIRTIO_BLK_F_FLUSH,
+            VIRTIO_BLK_F_CONFIG_WCE,
             VIRTIO_BLK_F_MQ,
         ])
-        .with_if(self.options.size_max.is_some(), VIRTIO_BLK_F_SIZE_MAX)
-        .with_if(self.disk.store.read_only, VIRTIO_BLK_F_RO)
+        .with_if(options.size_max.is_some(), VIRTIO_BLK_F_SIZE_MAX)
+        .with_if(options.read_only, VIRTIO_BLK_F_RO)
+        .with_if(!options.read_only, VIRTIO_BLK_F_WRITE_ZEROES)
+        .with_if(!options.read_only && options.discard, VIRTIO_BLK_F_DISCARD)
     }
 
     fn queue_count(&self) -> usize {
-        self.options.queues.into()
+        self.disk.options.queues.into()
     }
 
-    fn config(&self) -> Option<Vec<u8>> {
-        let mut config = vec![0; size_of::<virtio_blk_config>()];
-        let mut set =
-            |offset: usize, value: &[u8]| config[offset..][..value.len()].copy_from_slice(value);
-        set(offset_of!(virtio_blk_config, capacity), &self.disk.store.sectors.to_le_bytes());
-        set(
-            offset_of!(virtio_blk_config, size_max),
-            &self.options.size_max.unwrap_or(0).to_le_bytes(),
-        );
-        set(offset_of!(virtio_blk_config, seg_max), &self.options.seg_max.to_le_bytes());
-        set(offset_of!(virtio_blk_config, blk_size), &(SECTOR_LEN as u32).to_le_bytes());
-        set(offset_of!(virtio_blk_config, num_queues), &self.options.queues.to_le_bytes());
-        Some(config)
+    fn has_config(&self) -> bool {
+        true
+    }
+
+    fn read_config(&mut self) -> Vec<u8> {
+        self.toggle_is_agreed = true;
+        config_space::encode(&self.disk)
+    }
+
+    fn write_config(&mut self, offset: usize, bytes: &[u8]) {
+        let toggle = config_space::WRITE_BACK.checked_sub(offset).and_then(|at| bytes.get(at));
+        let Some(on) = toggle.map(|&byte| byte != 0) else { return };
+        self.toggle_is_agreed = true;
+        let was_on = self.disk.write_back.swap(on, Relaxed);
+        // From now on the guest sends no flush, not even for what it has written already.
+        if was_on
+            && !on
+            && let Err(error) = self.disk.sync()
+        {
+            self.disk.status.warn(format_args!("cannot flush: {error}"));
+        }
     }
 
     fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
-        let write = if negotiated.has(VIRTIO_BLK_F_FLUSH) {
-            Operation::Write
-        } else {
-            Operation::WriteThrough
-        };
         let (index, kick) = (queue.index(), queue.kick_file());
-        let task = RequestQueue::new(queue, Arc::clone(&self.disk), write);
+        let task = RequestQueue::new(queue, Arc::clone(&self.disk), self.durability(negotiated));
         self.running.insert(index, self.pollers.least_loaded().attach(task, Some(kick)));
     }
 
@@ -106,5 +104,10 @@ impl Device for BlkDevice {
             .expect("the session detaches only what it attached")
             .detach()
             .queue
+    }
+
+    fn disconnected(&mut self) {
+        self.toggle_is_agreed = false;
+        self.disk.write_back.store(true, Relaxed);
     }
 }

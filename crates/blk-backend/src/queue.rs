@@ -2,206 +2,216 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
 
-use gangway_poll::{Context, Operation, Task, Transfer};
+use gangway_poll::{Call, Context, Memory, Pause, Task, Transfer};
 use gangway_session::Virtqueue;
-use gangway_vring::{GuestBytes, Head, Lease};
+use gangway_vring::GuestBytes;
+use rustix::io::Errno;
 
-use crate::Tally;
-use crate::device::Disk;
-use crate::request::{Action, Request, Status, Unanswerable};
+use crate::disk::Durability;
+use crate::job::{Job, Next};
+use crate::request::{Action, Kind, Request, Status, Unanswerable, Work};
+use crate::slots::{Slot, Slots};
+use crate::{Disk, Store, Tally};
 
 /// Requests a turn. Small enough that the driver refills one batch while we serve the next.
 const BATCH: usize = 16;
-/// A turn starts no more I/O once it has started this many bytes.
+/// A turn makes no more calls once they have come to this many bytes.
 const TURN_BYTES: usize = 1 << 20;
-/// Further requests wait in the ring.
-const MAX_IN_FLIGHT: usize = 256;
-
-/// What we must remember to answer a request.
-#[derive(Clone, Copy)]
-struct Ticket {
-    head: Head,
-    /// `None` for a request that needs no storage.
-    operation: Option<Operation>,
-    len: u32,
-}
-
-impl Ticket {
-    /// Writes the status byte and counts the request. Returns the length for the used ring.
-    #[inline]
-    fn close(self, outcome: Status, mut status: GuestBytes<'_>, tally: &mut Tally) -> u32 {
-        status.write(&[outcome as u8]);
-        match self.operation {
-            _ if outcome != Status::Ok => tally.errors += 1,
-            None => return self.len + 1,
-            Some(Operation::Read) => {
-                tally.reads += 1;
-                tally.read_bytes += u64::from(self.len);
-                return self.len + 1;
-            }
-            Some(Operation::Write | Operation::WriteThrough) => {
-                tally.writes += 1;
-                tally.written_bytes += u64::from(self.len);
-            }
-            Some(Operation::Sync) => tally.flushes += 1,
-        }
-        1
-    }
-}
-
-struct Slot {
-    ticket: Ticket,
-    status: Lease,
-}
 
 pub(crate) struct RequestQueue {
     pub(crate) queue: Virtqueue,
     disk: Arc<Disk>,
-    /// A driver that cannot flush expects every write to be durable.
-    write: Operation,
-    /// One for each transfer, indexed by its tag.
-    slots: Vec<Slot>,
-    #[expect(clippy::vec_box, reason = "the kernel needs a transfer to stay in one place")]
-    spare: Vec<Box<Transfer>>,
-    /// Transfers that are due their next step.
+    durability: Durability,
+    slots: Slots,
+    /// The transfers whose jobs can go on, and those that wait for the waker.
     ready: VecDeque<Box<Transfer>>,
+    waiting: VecDeque<Box<Transfer>>,
+    waker: Option<Waker>,
+    pause: Pause,
     winding_down: bool,
     tally: Tally,
 }
 
 impl RequestQueue {
-    pub(crate) fn new(queue: Virtqueue, disk: Arc<Disk>, write: Operation) -> Self {
+    pub(crate) fn new(queue: Virtqueue, disk: Arc<Disk>, durability: Durability) -> Self {
         Self {
             queue,
-            disk,
-            write,
-            slots: Vec::new(),
-            spare: Vec::new(),
+            durability,
+            slots: Slots::new(Arc::clone(&disk.slots)),
             ready: VecDeque::new(),
+            waiting: VecDeque::new(),
+            waker: None,
+            pause: Pause::new(disk.throttle.as_ref(), Instant::now()),
             winding_down: false,
             tally: Tally::default(),
+            disk,
         }
     }
 
-    fn in_flight(&self) -> usize {
-        self.slots.len() - self.spare.len()
-    }
-
-    /// How many requests this turn may take from the ring.
-    fn room(&self) -> usize {
-        if self.winding_down || !self.ready.is_empty() {
-            0
-        } else {
-            BATCH.min(MAX_IN_FLIGHT - self.in_flight())
-        }
-    }
-
-    fn admit_batch(&mut self) -> bool {
-        let count = self.queue.fill(self.room());
-        for chain in self.queue.ring.window().chains(0).take(count) {
-            chain.readable.prefetch(1);
-        }
-        for _ in 0..count {
-            if let Err(cause) = self.admit() {
-                self.queue.fail(cause);
-                break;
-            }
-        }
-        count > 0
-    }
-
-    /// Answers the first request of the window, or readies its transfer.
     #[inline]
-    fn admit(&mut self) -> Result<(), Unanswerable> {
-        let Some(chain) = self.queue.ring.window().chain(0) else { return Ok(()) };
-        let mut ticket = Ticket { head: chain.head, operation: None, len: 0 };
-        let Request { action, mut data, status } =
-            Request::parse(chain, &self.disk.store, self.write)?;
-        let outcome = match action {
-            Action::Refuse(outcome) => outcome,
-            Action::Identify => {
-                ticket.len = data.write(&self.disk.serial) as u32;
-                Status::Ok
+    fn may_admit(&self) -> bool {
+        self.pause.end().is_none() && self.slots.have_room() && !self.queue.is_broken()
+    }
+
+    fn admit_batch(&mut self, now: Instant) -> bool {
+        if self.winding_down || self.pause.lasts(now) || !self.may_admit() {
+            return false;
+        }
+        // An earlier turn may have left chains that it checked and did not take.
+        if self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0 {
+            return false;
+        }
+        for chain in self.queue.ring.window().chains(0) {
+            chain.readable.prefetch(1);
+            chain.writable.prefetch_last_for_writing();
+        }
+        while self.may_admit() && !self.queue.ring.window().is_empty() {
+            if let Err(cause) = self.admit(now) {
+                self.queue.fail(cause);
             }
-            Action::Transfer { operation, offset } => {
-                ticket = Ticket { operation: Some(operation), len: data.len() as u32, ..ticket };
-                if let Some(backing) = &self.disk.store.backing {
-                    let mut transfer = self.spare.pop().unwrap_or_else(|| {
-                        self.slots.push(Slot { ticket, status: Lease::default() });
-                        backing.new_transfer(self.slots.len() - 1)
-                    });
-                    let slot = &mut self.slots[transfer.tag];
-                    slot.ticket = ticket;
-                    slot.status.hold(status);
-                    transfer.begin(operation, offset, data);
-                    self.queue.ring.take();
-                    self.progress(transfer);
-                    return Ok(());
-                }
-                Status::Ok
+        }
+        true
+    }
+
+    /// Answers the first request of the window, or readies its job.
+    #[inline]
+    fn admit(&mut self, now: Instant) -> Result<(), Unanswerable> {
+        let Some(chain) = self.queue.ring.window().chain(0) else { return Ok(()) };
+        let (head, disk) = (chain.head, &*self.disk);
+        let Request { action, mut data, status } = Request::parse(chain, disk)?;
+        if let (Some(throttle), Action::Work(work)) = (&disk.throttle, &action) {
+            throttle.charge(1, if work.kind == Kind::Discard { 0 } else { work.len() }, now);
+            self.pause = Pause::new(Some(throttle), now);
+        }
+        let written = match (action, &disk.store) {
+            (Action::Refuse(outcome), _) => refuse(outcome, status, &mut self.tally),
+            (Action::Identify, _) => data.write(&disk.serial) as u32 + answer(Status::Ok, status),
+            (Action::Work(work), Store::Null { .. }) => succeed(&work, status, &mut self.tally),
+            (Action::Work(work), Store::Image(image)) => {
+                let job = Job::new(&work, disk.is_write_through(self.durability), image);
+                let mut transfer = self.slots.occupy((head, work, job), status, image);
+                transfer.guest.hold(data);
+                self.ready.push_back(transfer);
+                self.queue.ring.take();
+                return Ok(());
             }
         };
-        let written = ticket.close(outcome, status, &mut self.tally);
         self.queue.ring.take();
-        self.queue.ring.complete(ticket.head, written);
+        self.queue.ring.complete(head, written);
         Ok(())
     }
 
-    /// Readies the next step of a transfer or, if it has none left, answers its request.
-    #[inline]
-    fn progress(&mut self, transfer: Box<Transfer>) {
-        let Some(mut outcome) = transfer.outcome() else {
-            return self.ready.push_back(transfer);
-        };
-        let Slot { ticket, status } = &self.slots[transfer.tag];
-        if ticket.operation == Some(Operation::Sync) {
-            outcome = self.disk.store.vet_sync(outcome);
-        }
-        let outcome = match outcome {
-            Ok(()) => Status::Ok,
-            Err(error) => {
-                self.disk.status.warn(format_args!("I/O failed: {error}"));
-                Status::IoError
+    /// Moves the ready jobs on, and returns whether there were any.
+    fn run_jobs(&mut self, cx: &mut Context<'_>) -> bool {
+        let Store::Image(image) = &self.disk.store else { return false };
+        let waker = self.waker.get_or_insert_with(|| cx.waker());
+        let (any, mut bytes) = (!self.ready.is_empty(), 0);
+        while bytes < TURN_BYTES
+            && let Some(mut transfer) = self.ready.pop_front()
+        {
+            let Slot { head, work, job, status } = &mut self.slots.all[transfer.tag];
+            match job.next(&mut transfer, image, waker) {
+                Next::Inline(call) => {
+                    bytes += weight(call);
+                    let result = transfer.call_inline(call);
+                    job.record(result, &mut transfer, image, &mut self.tally);
+                    self.ready.push_front(transfer);
+                }
+                Next::Submit(call, start) => {
+                    bytes += weight(call);
+                    cx.submit(transfer, call, start);
+                }
+                Next::Wait => self.waiting.push_back(transfer),
+                Next::Done(outcome) => {
+                    let written = match outcome {
+                        Ok(()) => succeed(work, status.bytes(), &mut self.tally),
+                        Err(error) => {
+                            self.disk.status.warn(format_args!("cannot {work}: {error}"));
+                            refuse(Status::IoError, status.bytes(), &mut self.tally)
+                        }
+                    };
+                    self.queue.ring.complete(*head, written);
+                    self.slots.vacate(transfer);
+                }
             }
-        };
-        let written = ticket.close(outcome, status.bytes(), &mut self.tally);
-        self.queue.ring.complete(ticket.head, written);
-        self.spare.push(transfer);
+        }
+        any
     }
+}
 
-    fn step_ready(&mut self, cx: &mut Context<'_>) -> bool {
-        let inline = self.disk.store.backing.as_ref().is_some_and(|backing| backing.in_memory);
-        let count = self.ready.len();
-        let mut started = 0;
-        for _ in 0..count {
-            let Some(mut transfer) = self.ready.pop_front() else { break };
-            started += transfer.step_len();
-            if inline {
-                transfer.step_inline();
-                self.progress(transfer);
-            } else {
-                cx.submit(transfer);
-            }
-            if started >= TURN_BYTES {
-                break;
-            }
+/// About how many bytes a call touches.
+#[inline]
+fn weight(call: Call) -> usize {
+    match call {
+        Call::Read { into: memory, .. } | Call::Write { from: memory, .. } => match memory {
+            Memory::Guest { limit } => limit,
+            Memory::Scratch { start, end } => end - start,
+        },
+        Call::Allocate { len, .. } | Call::Discard { len, .. } => {
+            len.min(TURN_BYTES as u64) as usize
         }
-        count > 0
+        Call::Sync => 0,
     }
+}
+
+/// This and the next two return the length for the used ring.
+#[inline]
+fn answer(outcome: Status, mut status: GuestBytes<'_>) -> u32 {
+    status.write(&[outcome as u8]) as u32
+}
+
+fn refuse(outcome: Status, status: GuestBytes<'_>, tally: &mut Tally) -> u32 {
+    tally.errors += 1;
+    answer(outcome, status)
+}
+
+#[inline]
+fn succeed(work: &Work, status: GuestBytes<'_>, tally: &mut Tally) -> u32 {
+    let written = answer(Status::Ok, status);
+    match work.kind {
+        Kind::Read => {
+            tally.reads += 1;
+            tally.read_bytes += work.len();
+            return written + work.len() as u32;
+        }
+        Kind::Write => {
+            tally.writes += 1;
+            tally.written_bytes += work.len();
+        }
+        Kind::Flush => tally.flushes += 1,
+        Kind::Discard => tally.discards += 1,
+        Kind::Zero { .. } => tally.write_zeroes += 1,
+    }
+    written
 }
 
 impl Task for RequestQueue {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
-        let worked = self.admit_batch() | self.step_ready(cx);
+        // What has come back goes first, so that the driver can refill while we start more.
+        let mut worked = self.run_jobs(cx);
         self.queue.publish();
+        if self.ready.is_empty() && self.admit_batch(cx.now) {
+            self.run_jobs(cx);
+            self.queue.publish();
+            worked = true;
+        }
         self.tally.flush(&self.disk.counters);
         worked
     }
 
     fn park(&mut self) -> bool {
-        // With no room, it is a completion that we wait for, and that wakes us.
-        self.room() == 0 || self.queue.park()
+        self.slots.trim();
+        // With no room, it is a completion or the alarm that we wait for.
+        self.winding_down
+            || !self.may_admit()
+            || self.queue.ring.window().is_empty() && self.queue.park()
+    }
+
+    fn alarm(&self) -> Option<Instant> {
+        self.pause.end().filter(|_| !self.winding_down)
     }
 
     fn unpark(&mut self) {
@@ -212,12 +222,20 @@ impl Task for RequestQueue {
         self.queue.count_kicks();
     }
 
-    fn transferred(&mut self, transfer: Box<Transfer>) {
-        self.progress(transfer);
+    #[inline]
+    fn transferred(&mut self, mut transfer: Box<Transfer>, result: Result<usize, Errno>) {
+        if let Store::Image(image) = &self.disk.store {
+            self.slots.all[transfer.tag].job.record(result, &mut transfer, image, &mut self.tally);
+        }
+        self.ready.push_back(transfer);
+    }
+
+    fn woken(&mut self) {
+        self.ready.append(&mut self.waiting);
     }
 
     fn wind_down(&mut self) -> bool {
         self.winding_down = true;
-        self.in_flight() == 0
+        self.slots.are_idle()
     }
 }

@@ -1,14 +1,19 @@
 //! Reads a chain as a block request (virtio 1.2, section 5.2.6).
 
-use gangway_poll::{Operation, SECTOR_LEN};
+use std::fmt::{self, Display};
+use std::ops::Range;
+
 use gangway_vring::{Chain, GuestBytes};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
-    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN,
+    VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
 };
 
-use crate::Store;
+use crate::Disk;
 
+/// The unit of a request's addresses, whatever the disk's block size.
+pub const SECTOR_LEN: u64 = 512;
 /// The most bytes in a disk's serial number.
 pub const SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
 
@@ -25,8 +30,44 @@ pub(crate) enum Status {
 #[error("a block request lacks its header or its status byte")]
 pub(crate) struct Unanswerable;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Read,
+    Write,
+    Flush,
+    Discard,
+    Zero { unmap: bool },
+}
+
+/// What a request wants of the store. The range is inside the disk.
+#[derive(Clone)]
+pub(crate) struct Work {
+    pub(crate) kind: Kind,
+    pub(crate) bytes: Range<u64>,
+}
+
+impl Work {
+    #[inline]
+    pub(crate) fn len(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+}
+
+impl Display for Work {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = match self.kind {
+            Kind::Flush => return write!(out, "flush"),
+            Kind::Read => "read",
+            Kind::Write => "write",
+            Kind::Discard => "discard",
+            Kind::Zero { .. } => "zero",
+        };
+        write!(out, "{verb} {} bytes at {}", self.len(), self.bytes.start)
+    }
+}
+
 pub(crate) enum Action {
-    Transfer { operation: Operation, offset: u64 },
+    Work(Work),
     Identify,
     Refuse(Status),
 }
@@ -39,13 +80,8 @@ pub(crate) struct Request<'a> {
 
 impl<'a> Request<'a> {
     /// The driver may cut the header, the data and the status into buffers as it likes.
-    /// `write` is the operation that stands for a write.
     #[inline]
-    pub(crate) fn parse(
-        chain: Chain<'a>,
-        store: &Store,
-        write: Operation,
-    ) -> Result<Self, Unanswerable> {
+    pub(crate) fn parse(chain: Chain<'a>, disk: &Disk) -> Result<Self, Unanswerable> {
         let Chain { readable: mut output, writable: mut status, .. } = chain;
         let mut header = [0; 16];
         if output.read(&mut header) < header.len() || status.is_empty() {
@@ -53,28 +89,57 @@ impl<'a> Request<'a> {
         }
         let header = u128::from_le_bytes(header);
         let (kind, sector) = (header as u32, (header >> 64) as u64);
-        let input = status.split_front(status.len() - 1);
+        let mut data = status.split_front(status.len() - 1);
 
-        let transfer = |operation, len: usize| {
-            let end = sector.checked_add((len / SECTOR_LEN) as u64);
-            if len.is_multiple_of(SECTOR_LEN) && end.is_some_and(|end| end <= store.sectors) {
-                Action::Transfer { operation, offset: sector * SECTOR_LEN as u64 }
-            } else {
-                Action::Refuse(Status::IoError)
+        let action = match kind {
+            VIRTIO_BLK_T_IN if output.is_empty() => {
+                locate(Kind::Read, sector, data.len() as u64, disk)
             }
-        };
-        let (action, data) = match kind {
-            VIRTIO_BLK_T_IN if output.is_empty() => (transfer(Operation::Read, input.len()), input),
-            VIRTIO_BLK_T_OUT if input.is_empty() && !store.read_only => {
-                (transfer(write, output.len()), output)
+            VIRTIO_BLK_T_OUT if data.is_empty() => {
+                data = output;
+                locate(Kind::Write, sector, data.len() as u64, disk)
             }
-            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => (Action::Refuse(Status::IoError), input),
-            VIRTIO_BLK_T_FLUSH => {
-                (Action::Transfer { operation: Operation::Sync, offset: 0 }, output.split_front(0))
+            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES if data.is_empty() => {
+                parse_erasure(kind, output, disk)
             }
-            VIRTIO_BLK_T_GET_ID => (Action::Identify, input),
-            _ => (Action::Refuse(Status::Unsupported), input),
+            VIRTIO_BLK_T_IN
+            | VIRTIO_BLK_T_OUT
+            | VIRTIO_BLK_T_DISCARD
+            | VIRTIO_BLK_T_WRITE_ZEROES => Action::Refuse(Status::IoError),
+            VIRTIO_BLK_T_FLUSH => Action::Work(Work { kind: Kind::Flush, bytes: 0..0 }),
+            VIRTIO_BLK_T_GET_ID => Action::Identify,
+            _ => Action::Refuse(Status::Unsupported),
         };
         Ok(Self { action, data, status })
     }
+}
+
+#[inline]
+fn locate(kind: Kind, sector: u64, len: u64, disk: &Disk) -> Action {
+    let end = sector.checked_add(len / SECTOR_LEN).filter(|&end| end <= disk.sectors());
+    let is_allowed = kind == Kind::Read || !disk.options.read_only;
+    match end.filter(|_| is_allowed && len.is_multiple_of(SECTOR_LEN)) {
+        Some(end) => Action::Work(Work { kind, bytes: sector * SECTOR_LEN..end * SECTOR_LEN }),
+        None => Action::Refuse(Status::IoError),
+    }
+}
+
+/// We allow one range a request.
+fn parse_erasure(kind: u32, mut ranges: GuestBytes<'_>, disk: &Disk) -> Action {
+    let mut range = [0; 16];
+    if ranges.read(&mut range) < range.len() {
+        return Action::Refuse(Status::IoError);
+    }
+    let range = u128::from_le_bytes(range);
+    let (sector, sectors, flags) = (range as u64, (range >> 64) as u32, (range >> 96) as u32);
+    let may_unmap = disk.options.discard;
+    let kind = match (kind, flags) {
+        _ if !ranges.is_empty() => return Action::Refuse(Status::Unsupported),
+        (VIRTIO_BLK_T_DISCARD, 0) if may_unmap => Kind::Discard,
+        (VIRTIO_BLK_T_WRITE_ZEROES, 0 | VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP) => {
+            Kind::Zero { unmap: may_unmap && flags != 0 }
+        }
+        _ => return Action::Refuse(Status::Unsupported),
+    };
+    locate(kind, sector, u64::from(sectors) * SECTOR_LEN, disk)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-use crate::config::Config;
+use crate::config::{Config, size};
 
 /// Serves vhost-user net and blk devices to confidential VMs.
 #[derive(Parser)]
@@ -29,12 +29,28 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Check what `serve` would be given, and change nothing
+    #[command(after_help = SPEC_HELP)]
+    Check(Config),
+    /// Grow a disk of a running daemon, and tell its guest
+    Resize {
+        /// The daemon's control socket
+        #[arg(long, value_name = "SOCKET")]
+        control: PathBuf,
+        /// The disk's name
+        name: String,
+        /// The new size, like 40G [default: the size that its file or device has by now]
+        #[arg(value_parser = size)]
+        size: Option<u64>,
+    },
 }
 
 const SPEC_HELP: &str = "\
 Specs (write a comma in a value as two):
-  --blk     socket=S,path=FILE_OR_DEVICE[,direct=on|off] or socket=S,null=SIZE
+  --blk     socket=S,path=FILE_OR_DEVICE[,direct=on|off][,lock=on|off][,format=raw]
+            or socket=S,null=SIZE
             [,name=N][,mode=server|client][,queues=N][,readonly=on|off][,serial=TEXT]
+            [,block-size=SIZE][,discard=on|off][,iops=N][,bandwidth=SIZE]
             [,seg-max=N][,size-max=SIZE]
   --net     socket=S[,name=N][,mode=server|client][,queues=PAIRS][,mac=MAC][,PORT KEYS]
             [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]

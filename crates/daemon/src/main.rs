@@ -1,9 +1,11 @@
 //! The `gangway` binary.
 
+mod check;
 mod cli;
 mod config;
 mod control;
 mod endpoint;
+mod resize;
 mod serve;
 mod socket;
 mod stats;
@@ -16,6 +18,8 @@ fn main() -> ExitCode {
     let outcome = match cli::parse() {
         Ok(Command::Serve(config)) => serve::run(config),
         Ok(Command::Stats { control, json }) => stats::show(&control, json),
+        Ok(Command::Check(config)) => check::run(&config),
+        Ok(Command::Resize { control, name, size }) => resize::run(&control, name, size),
         Err(mistake) => {
             eprintln!("gangway: {mistake}");
             return ExitCode::from(2);

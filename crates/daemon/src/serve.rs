@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use gangway_blk_backend::{BlkDevice, BlkOptions, Store};
+use gangway_blk_backend::{BlkDevice, Disk, Image, Store};
 use gangway_net_backend::{Fabric, NetDevice, Uplink};
 use gangway_poll::Pool;
 use gangway_session::Device;
@@ -14,8 +14,10 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::config::{BlkSpec, Config, EndpointSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec};
-use crate::control;
+use crate::config::{
+    BlkSpec, Config, EndpointSpec, ImageSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec,
+};
+use crate::control::{self, Controls};
 use crate::endpoint::Endpoint;
 use crate::stats::{Counters, Report};
 
@@ -62,14 +64,15 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     // Device sockets come last, so that whoever waits for one finds everything else ready.
     let count = host.devices.len();
     if let Some(path) = &config.control {
-        tokio::spawn(control::serve(control::listen(path)?, Arc::new(host.report)));
+        let controls = Controls { report: host.report, disks: host.disks.clone() };
+        tokio::spawn(control::serve(control::listen(path)?, Arc::new(controls)));
     }
     let (stop, stopping) = watch::channel(());
     let mut endpoints = JoinSet::new();
     for (spec, device) in host.devices {
         endpoints.spawn(Endpoint::open(spec)?.run(device, stopping.clone()));
     }
-    config.warnings().for_each(|warning| warn!("{warning}"));
+    config.warnings().chain(host.warnings).for_each(|warning| warn!("{warning}"));
     info!("ready; vhost-user devices: {count}, uplinks: {}", config.uplink.len());
 
     tokio::select! {
@@ -81,9 +84,9 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     endpoints.join_all().await;
     // Every image gets its flush, even if an earlier one fails.
     let flushes = host
-        .stores
+        .disks
         .iter()
-        .map(|(name, store)| store.sync().with_context(|| format!("cannot flush {name}")));
+        .map(|disk| disk.sync().with_context(|| format!("cannot flush {}", disk.status.name)));
     flushes.fold(Ok(()), Result::and)
 }
 
@@ -92,9 +95,10 @@ struct Host<'a> {
     pollers: Pool,
     fabric: Fabric,
     uplinks: Vec<Uplink>,
-    stores: Vec<(&'a str, Arc<Store>)>,
+    disks: Vec<Arc<Disk>>,
     devices: Vec<(&'a EndpointSpec, Box<dyn Device>)>,
     report: Report,
+    warnings: Vec<String>,
 }
 
 impl<'a> Host<'a> {
@@ -103,28 +107,31 @@ impl<'a> Host<'a> {
             fabric: Fabric::start(&pollers).context("cannot join the pollers")?,
             pollers,
             uplinks: Vec::new(),
-            stores: Vec::new(),
+            disks: Vec::new(),
             devices: Vec::new(),
             report: Report::default(),
+            warnings: Vec::new(),
         })
     }
 
     fn add_blk(&mut self, spec: &'a BlkSpec) -> anyhow::Result<()> {
-        let store = Arc::new(match &spec.store {
-            StoreSpec::Image { path, direct } => Store::open(path, *direct, spec.read_only)?,
-            StoreSpec::Null { len } => Store::null(*len, spec.read_only),
-        });
-        let options = BlkOptions {
-            name: spec.endpoint.name.clone(),
-            serial: spec.serial.clone(),
-            queues: spec.queues,
-            seg_max: spec.seg_max,
-            size_max: spec.size_max,
+        let name = &spec.endpoint.name;
+        let store = match &spec.store {
+            StoreSpec::Null { len } => Store::Null { len: *len },
+            StoreSpec::Image(ImageSpec { path, options, is_raw }) => {
+                let image = Image::open(path, *options)?;
+                // A refusal would let a guest keep the daemon from starting.
+                if let Some(format) = image.resembles.filter(|_| !is_raw) {
+                    self.warnings.push(format!("{name}: {} {format}", path.display()));
+                }
+                Store::Image(Box::new(image))
+            }
         };
-        let device = BlkDevice::new(Arc::clone(&store), options, self.pollers.clone());
-        self.report.add(device.status(), Counters::Blk(device.counters()));
-        self.stores.push((&spec.endpoint.name, store));
+        let disk = Arc::new(Disk::new(name.clone(), store, spec.options.clone()));
+        self.report.add(&disk.status, Counters::Blk(Arc::clone(&disk.counters)));
+        let device = BlkDevice::new(Arc::clone(&disk), self.pollers.clone());
         self.devices.push((&spec.endpoint, Box::new(device)));
+        self.disks.push(disk);
         Ok(())
     }
 

@@ -3,12 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use gangway_poll::{Pool, TaskHandle};
+use gangway_poll::{Pool, TaskHandle, Throttle};
 use gangway_session::DeviceStatus;
 
 use crate::PortOptions;
 use crate::lane::Lanes;
-use crate::limits::Limits;
 use crate::port::{Egress, Port, PortInfo};
 use crate::shard::Shard;
 
@@ -46,8 +45,8 @@ impl Fabric {
         let info = Arc::new(PortInfo {
             number: self.port_count,
             switch: switch.unwrap_or(self.switches.len()),
-            tx_limits: Limits::new(options.tx),
-            rx_limits: Limits::new(options.rx),
+            tx_limits: Throttle::new(options.tx.frames, options.tx.bits),
+            rx_limits: Throttle::new(options.rx.frames, options.rx.bits),
             options,
             status: Arc::new(status),
             counters: Arc::default(),

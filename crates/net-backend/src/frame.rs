@@ -1,5 +1,8 @@
 //! A frame on its way through a switch.
 
+use std::time::Instant;
+
+use gangway_poll::Throttle;
 use gangway_reassembly::{FrameSource, Offload, Pieces};
 use gangway_vring::GuestBytes;
 
@@ -81,7 +84,12 @@ impl<'a> Frame<'a> {
         // The sender's word on the length of its headers is no good for a bill.
         const SHORTEST_HEADERS: usize = 42;
         let cut = |size: usize| (self.len.saturating_sub(SHORTEST_HEADERS) + size / 2) / size;
-        self.offload.gso.map_or(1, |gso| cut(gso.size.get().into()).max(1))
+        // By reference: a load that spans several fresh stores waits for all stores before them.
+        self.offload.gso.as_ref().map_or(1, |gso| cut(gso.size.get().into()).max(1))
+    }
+
+    pub(crate) fn charge(&self, limits: &Throttle, now: Instant) {
+        limits.charge(self.segments() as u64, 8 * self.len as u64, now);
     }
 
     #[inline(always)]

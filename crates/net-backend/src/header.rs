@@ -82,23 +82,30 @@ pub(crate) fn decode(header: &[u8; HEADER_LEN], len: usize) -> Option<Offload> {
 }
 
 /// `buffers` is how many receive buffers the frame takes up.
-#[inline]
-pub(crate) fn encode(offload: Offload, buffers: u16) -> [u8; HEADER_LEN] {
+#[inline(always)]
+pub(crate) fn encode(offload: &Offload, buffers: u16) -> [u8; HEADER_LEN] {
     let (flags, start, offset) = match offload.checksum {
         Checksum::Unverified => (0, 0, 0),
         Checksum::Valid => (VIRTIO_NET_HDR_F_DATA_VALID, 0, 0),
         Checksum::Partial { start, offset } => (VIRTIO_NET_HDR_F_NEEDS_CSUM, start, offset),
     };
-    let (gso_type, header_len, size) = offload.gso.map_or((VIRTIO_NET_HDR_GSO_NONE, 0, 0), |gso| {
-        let kind = match gso.kind {
-            GsoKind::Tcp(IpVersion::V4) => VIRTIO_NET_HDR_GSO_TCPV4,
-            GsoKind::Tcp(IpVersion::V6) => VIRTIO_NET_HDR_GSO_TCPV6,
-            GsoKind::Udp => VIRTIO_NET_HDR_GSO_UDP_L4,
-        };
-        (kind | if gso.ecn { VIRTIO_NET_HDR_GSO_ECN } else { 0 }, gso.header_len, gso.size.get())
-    });
+    let (gso_type, header_len, size) =
+        offload.gso.as_ref().map_or((VIRTIO_NET_HDR_GSO_NONE, 0, 0), |gso| {
+            let kind = match gso.kind {
+                GsoKind::Tcp(IpVersion::V4) => VIRTIO_NET_HDR_GSO_TCPV4,
+                GsoKind::Tcp(IpVersion::V6) => VIRTIO_NET_HDR_GSO_TCPV6,
+                GsoKind::Udp => VIRTIO_NET_HDR_GSO_UDP_L4,
+            };
+            (
+                kind | if gso.ecn { VIRTIO_NET_HDR_GSO_ECN } else { 0 },
+                gso.header_len,
+                gso.size.get(),
+            )
+        });
+    // Put together in registers, since a wide load of narrow stores would stall.
     let words = [(gso_type << 8 | flags) as u16, header_len, size, start, offset, buffers];
+    let joined = words.into_iter().rfold(0, |joined: u128, word| joined << 16 | u128::from(word));
     let mut header = [0; HEADER_LEN];
-    header.copy_from_slice(words.map(u16::to_le_bytes).as_flattened());
+    header.copy_from_slice(&joined.to_le_bytes()[..HEADER_LEN]);
     header
 }

@@ -1,12 +1,14 @@
 //! Takes a port's frames into its switch, a batch at a time.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use gangway_poll::{Context, TaskId};
+use gangway_poll::{Context, Pause, TaskId};
 use gangway_reassembly::{Offload, rule_frame};
+use gangway_vring::Window;
 
 use crate::frame::{ETHERNET_HEADER_LEN, Frame};
+use crate::guest::express;
 use crate::lane::{Note, Ticket};
 use crate::mac_table::{Sighting, Station};
 use crate::port::PortInfo;
@@ -18,8 +20,6 @@ use crate::{MacAddress, Tally};
 /// A turn ends once it has handed receivers this many segments. A large frame may have to be cut
 /// up, and a flooded one is copied for each port, so a count of frames would bound nothing.
 const TURN_SEGMENTS: usize = 256;
-/// A sender that has reached its rate limit waits this much longer, so that its poller can sleep.
-const RATE_PAUSE: Duration = Duration::from_millis(2);
 
 /// One of the queues through which a port sends.
 pub(crate) struct Source {
@@ -27,23 +27,13 @@ pub(crate) struct Source {
     pub(crate) port: Arc<PortInfo>,
     /// A crowded parcel that has to leave before this queue goes on.
     ticket: Option<Ticket>,
-    /// When the rate limit lets this queue go on. It then sends a frame whatever the port's other
-    /// queues have used meanwhile, so that they cannot starve it.
-    pub(crate) resume_at: Option<Instant>,
+    pub(crate) pause: Pause,
 }
 
 impl Source {
     pub(crate) fn new(shard: TaskId<Shard>, port: Arc<PortInfo>) -> Self {
-        let resume_at =
-            port.tx_limits.as_ref().and_then(|limits| limits.closed_until(Instant::now()));
-        Self { shard, port, ticket: None, resume_at }
-    }
-
-    /// Whether the rate limit keeps the queue's frames where they are.
-    #[inline]
-    pub(crate) fn is_paused(&mut self, now: Instant) -> bool {
-        self.resume_at.take_if(|at| *at <= now);
-        self.resume_at.is_some()
+        let pause = Pause::new(port.tx_limits.as_ref(), Instant::now());
+        Self { shard, port, ticket: None, pause }
     }
 
     /// Begins a batch. `None` if the queue must first give another poller a moment to catch up.
@@ -90,13 +80,32 @@ impl Ingress<'_> {
             _ => self.switch(frame),
         }
         if let Some(limits) = &self.source.port.tx_limits {
-            limits.charge(frame, self.now);
-            self.source.resume_at = limits.closed_until(self.now).map(|at| at + RATE_PAUSE);
-            if self.source.resume_at.is_some() {
+            frame.charge(limits, self.now);
+            self.source.pause = Pause::new(Some(limits), self.now);
+            if self.source.pause.end().is_some() {
                 return false;
             }
         }
         self.segments < TURN_SEGMENTS && self.shard.lanes.crowded.is_none()
+    }
+
+    /// Forwards the plain frames from the chain `first` on that can go the way of the last, if that
+    /// leads straight into a guest's ring. Returns how many.
+    #[inline(always)]
+    pub(crate) fn take_run(&mut self, window: &Window, first: usize) -> usize {
+        let Some((header, to)) = self.shortcut.filter(|_| self.source.port.tx_limits.is_none())
+        else {
+            return 0;
+        };
+        let port = self.shard.port(to);
+        let Some(ring) = port.open_ring().filter(|_| first < window.len()) else { return 0 };
+        let (frames, bytes) = express::forward(header, (window, first), ring);
+        port.tally.rx_frames += frames as u64;
+        port.tally.rx_bytes += bytes as u64;
+        self.tally.tx_frames += frames as u64;
+        self.tally.tx_bytes += bytes as u64;
+        self.segments += frames;
+        frames
     }
 
     #[inline(always)]

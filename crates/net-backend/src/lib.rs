@@ -12,7 +12,6 @@ mod guest;
 mod header;
 mod ingress;
 mod lane;
-mod limits;
 mod mac;
 mod mac_table;
 mod port;
@@ -24,9 +23,8 @@ mod vlan;
 pub use fabric::Fabric;
 pub use gangway_reassembly::Rules;
 pub use guest::{GuestOptions, NetDevice};
-pub use limits::Rates;
 pub use mac::MacAddress;
-pub use port::PortOptions;
+pub use port::{PortOptions, Rates};
 pub use uplink::{TapError, Uplink, XdpError};
 
 gangway_session::counters! {

@@ -1,16 +1,26 @@
 //! A port: what all pollers know of it, and each one's way out to it.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use gangway_poll::Throttle;
 use gangway_session::DeviceStatus;
+use gangway_vring::Queue;
 
 use crate::frame::Frame;
 use crate::guest::{Receiver, Target};
 use crate::lane::{Lanes, Note};
-use crate::limits::Limits;
 use crate::uplink::{TapWriter, XdpSockets};
-use crate::{MacAddress, NetCounters, Rates, Tally};
+use crate::{MacAddress, NetCounters, Tally};
+
+/// Per second.
+#[derive(Clone, Copy, Default)]
+pub struct Rates {
+    pub bits: Option<NonZeroU64>,
+    /// A large frame counts as the segments that it stands for.
+    pub frames: Option<NonZeroU64>,
+}
 
 #[derive(Clone)]
 pub struct PortOptions {
@@ -31,8 +41,8 @@ pub(crate) struct PortInfo {
     pub(crate) number: usize,
     pub(crate) switch: usize,
     pub(crate) options: PortOptions,
-    pub(crate) tx_limits: Option<Limits>,
-    pub(crate) rx_limits: Option<Limits>,
+    pub(crate) tx_limits: Option<Throttle>,
+    pub(crate) rx_limits: Option<Throttle>,
     pub(crate) status: Arc<DeviceStatus>,
     pub(crate) counters: Arc<NetCounters>,
 }
@@ -82,7 +92,7 @@ impl Port {
             if limits.closed_until(now).is_some() {
                 return self.tally.rx_dropped_rate += 1;
             }
-            limits.charge(frame, now);
+            frame.charge(limits, now);
         }
         let (shard, queue) = match &mut self.egress {
             Egress::Guest(receiver) => match receiver.steer(frame, &mut self.tally) {
@@ -97,6 +107,15 @@ impl Port {
         };
         let note = Note::Frame { port: self.info.number, queue, offload: frame.offload };
         self.tally.rx_dropped_busy += u64::from(!lanes.send(shard, note, frame));
+    }
+
+    /// The guest's ring that would get any frame with no offloads as it is, and at once.
+    #[inline(always)]
+    pub(crate) fn open_ring(&mut self) -> Option<&mut Queue> {
+        match &mut self.egress {
+            Egress::Guest(receiver) if self.info.rx_limits.is_none() => receiver.open_ring(),
+            _ => None,
+        }
     }
 
     /// Hands over a frame that has been steered to a queue on this poller.

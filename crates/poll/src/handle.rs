@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::fs::File;
-use std::io::Write;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Sender, SyncSender};
 use std::time::Instant;
 
+use crate::doorbell::Doorbell;
 use crate::task::downcast;
 use crate::worker::{Command, Worker};
 use crate::{Context, Task, TaskId};
@@ -20,31 +20,21 @@ pub struct Poller(Arc<Mailbox>);
 struct Mailbox {
     commands: Sender<Command>,
     // Declared after `commands`, so that its parting ring finds the channel closed.
-    doorbell: Doorbell,
+    doorbell: PartingRing,
     tasks: AtomicUsize,
 }
 
-struct Doorbell(Arc<File>);
+struct PartingRing(Arc<Doorbell>);
 
-impl Doorbell {
-    fn ring(&self) {
-        (&*self.0).write_all(&1u64.to_ne_bytes()).expect("the poller keeps its eventfd drained");
-    }
-}
-
-impl Drop for Doorbell {
+impl Drop for PartingRing {
     fn drop(&mut self) {
-        self.ring();
+        self.0.ring();
     }
 }
 
 impl Poller {
-    pub(crate) fn new(commands: Sender<Command>, doorbell: Arc<File>) -> Self {
-        Self(Arc::new(Mailbox {
-            commands,
-            doorbell: Doorbell(doorbell),
-            tasks: AtomicUsize::new(0),
-        }))
+    pub(crate) fn new(commands: Sender<Command>, doorbell: Arc<Doorbell>) -> Self {
+        Self(Arc::new(Mailbox { commands, doorbell: PartingRing(doorbell), tasks: 0.into() }))
     }
 
     pub(crate) fn task_count(&self) -> usize {
@@ -72,7 +62,7 @@ impl Poller {
         let (sender, receiver) = mpsc::sync_channel(1);
         let command = Box::new(|worker: &mut Worker| command(worker, Answer(sender)));
         self.0.commands.send(command).expect("a poller outlives its handles");
-        self.0.doorbell.ring();
+        self.0.doorbell.0.ring();
         receiver.recv().expect("a poller answers every command")
     }
 }

@@ -2,8 +2,11 @@
 //!
 //! A [`Task`] moves to a poller by value, and comes back the same way. The poller gives it turns
 //! for as long as it finds work and a little longer, then parks it until one of its files becomes
-//! readable, its I/O completes or its alarm is due. A poller whose tasks are all parked sleeps.
+//! readable, its I/O completes, its waker is used or its alarm is due. A poller whose tasks are all
+//! parked sleeps.
 
+mod callers;
+mod doorbell;
 mod handle;
 mod pool;
 mod rate;
@@ -15,6 +18,6 @@ mod worker;
 
 pub use handle::{Poller, TaskHandle};
 pub use pool::{Pool, StartError};
-pub use rate::RateLimit;
+pub use rate::{Pause, Throttle};
 pub use task::{Context, Task, TaskId};
-pub use transfer::{Operation, SECTOR_LEN, Transfer};
+pub use transfer::{Call, Memory, Scratch, Start, Transfer};

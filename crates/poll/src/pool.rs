@@ -1,13 +1,13 @@
 //! Starts the poller threads and pins them.
 
-use std::fs::File;
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Poller;
+use crate::callers::Callers;
+use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::worker::Worker;
 
@@ -52,19 +52,17 @@ impl Pool {
 }
 
 fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
-    let doorbell =
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(io::Error::from)?;
-    let doorbell = Arc::new(File::from(doorbell));
+    let doorbell = Doorbell::new()?;
     let (commands, inbox) = mpsc::channel();
     let poller = Poller::new(commands, Arc::clone(&doorbell));
 
     let (report, started) = mpsc::channel();
     thread::Builder::new().name(format!("poller-{cpu}")).spawn(move || {
         let report = |outcome| report.send(outcome).expect("`spawn` is waiting");
-        match prepare_thread(cpu, &helper_cpus) {
+        match prepare_thread(cpu, &helper_cpus, Callers::new(&helper_cpus, Arc::clone(&doorbell))) {
             Ok(reactor) => {
                 report(Ok(()));
-                Worker::run(reactor, &inbox, &doorbell);
+                Worker::run(reactor, &inbox, doorbell);
             }
             Err(error) => report(Err(error)),
         }
@@ -72,7 +70,11 @@ fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
     started.recv().expect("a poller reports its start").map(|()| poller)
 }
 
-fn prepare_thread(cpu: usize, helper_cpus: &[usize]) -> Result<Reactor, StartError> {
+fn prepare_thread(
+    cpu: usize,
+    helper_cpus: &[usize],
+    callers: Arc<Callers>,
+) -> Result<Reactor, StartError> {
     // The kernel decides, not the inherited mask: that leaves out CPUs set aside with `isolcpus`.
     let mut pin = CpuSet::new();
     if cpu < CpuSet::MAX_CPU {
@@ -80,10 +82,10 @@ fn prepare_thread(cpu: usize, helper_cpus: &[usize]) -> Result<Reactor, StartErr
     }
     sched_setaffinity(None, &pin).map_err(|_| StartError::UnusableCpu(cpu))?;
 
-    let reactor = Reactor::new().map_err(|error| match error.kind() {
+    let mut reactor = Reactor::new(callers).map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => StartError::UringForbidden,
         _ => StartError::Uring(error),
     })?;
-    reactor.confine_helpers(helper_cpus).map_err(StartError::Uring)?;
+    reactor.set_up_helpers(helper_cpus, cpu).map_err(StartError::Uring)?;
     Ok(reactor)
 }

@@ -11,9 +11,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types};
+use rustix::io::Errno;
 use slab::Slab;
 
-use crate::Transfer;
+use crate::callers::Callers;
+use crate::{Call, Start, Transfer};
 
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 4096;
@@ -22,7 +24,7 @@ const CANCELLATION: u64 = u64::MAX;
 
 pub(crate) enum Event {
     Readable { owner: usize, tag: u64 },
-    Transferred { owner: usize, transfer: Box<Transfer> },
+    Transferred { owner: usize, transfer: Box<Transfer>, result: Result<usize, Errno> },
 }
 
 enum Pending {
@@ -37,11 +39,15 @@ pub(crate) struct Reactor {
     pending: ManuallyDrop<Slab<Pending>>,
     /// Entries that found the submission queue full.
     overflow: VecDeque<squeue::Entry>,
+    callers: Arc<Callers>,
+    /// Under way, in the ring or with `callers`.
+    transfers: usize,
+    helpers_share_cpu: bool,
 }
 
 impl Reactor {
     /// Only the calling thread may use the result.
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new(callers: Arc<Callers>) -> io::Result<Self> {
         // These flags let a spinning thread see that completions are due without a system call.
         let ring = IoUring::builder()
             .setup_single_issuer()
@@ -50,11 +56,21 @@ impl Reactor {
             .setup_submit_all()
             .setup_cqsize(COMPLETION_ENTRIES)
             .build(SUBMISSION_ENTRIES)?;
-        Ok(Self { ring, pending: ManuallyDrop::default(), overflow: VecDeque::new() })
+        Ok(Self {
+            ring,
+            pending: ManuallyDrop::default(),
+            overflow: VecDeque::new(),
+            callers,
+            transfers: 0,
+            helpers_share_cpu: false,
+        })
     }
 
     /// The kernel's helper threads would otherwise inherit the poller's pin, and fight it.
-    pub(crate) fn confine_helpers(&self, cpus: &[usize]) -> io::Result<()> {
+    pub(crate) fn set_up_helpers(&mut self, cpus: &[usize], own_cpu: usize) -> io::Result<()> {
+        self.helpers_share_cpu = cpus.contains(&own_cpu);
+        // One hung disk would take up all of the default four a CPU. Tasks bound their own calls.
+        self.ring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0])?;
         // SAFETY: all zeroes is the empty set.
         let mut set: libc::cpu_set_t = unsafe { mem::zeroed() };
         for &cpu in cpus {
@@ -62,6 +78,14 @@ impl Reactor {
             unsafe { libc::CPU_SET(cpu, &mut set) };
         }
         self.ring.submitter().register_iowq_aff(&set)
+    }
+
+    /// With nothing else to do, a spinning poller would only keep its own helpers waiting.
+    #[inline]
+    pub(crate) fn make_way_for_helpers(&self) {
+        if self.helpers_share_cpu && self.transfers > 0 {
+            std::thread::yield_now();
+        }
     }
 
     pub(crate) fn watch(&mut self, owner: usize, tag: u64, file: Arc<File>) {
@@ -88,8 +112,18 @@ impl Reactor {
     }
 
     #[inline]
-    pub(crate) fn submit(&mut self, owner: usize, mut transfer: Box<Transfer>) {
-        let entry = transfer.next_entry();
+    pub(crate) fn submit(
+        &mut self,
+        owner: usize,
+        mut transfer: Box<Transfer>,
+        call: Call,
+        start: Start,
+    ) {
+        self.transfers += 1;
+        if start == Start::OnThread {
+            return self.callers.submit(owner, transfer, call);
+        }
+        let entry = transfer.entry(call, start);
         let key = self.pending.insert(Pending::Transfer { owner, transfer });
         self.push(entry.user_data(key as u64));
     }
@@ -144,6 +178,11 @@ impl Reactor {
         }
     }
 
+    /// Look for these when the doorbell has rung.
+    pub(crate) fn next_event_of_callers(&mut self) -> Option<Event> {
+        self.callers.next_event().inspect(|_| self.transfers -= 1)
+    }
+
     #[inline]
     fn interpret(&mut self, completion: &cqueue::Entry) -> Option<Event> {
         if completion.user_data() == CANCELLATION {
@@ -159,9 +198,11 @@ impl Reactor {
             };
         }
         match self.pending.remove(key) {
-            Pending::Transfer { owner, mut transfer } => {
-                transfer.record(completion.result());
-                Some(Event::Transferred { owner, transfer })
+            Pending::Transfer { owner, transfer } => {
+                self.transfers -= 1;
+                let result = usize::try_from(completion.result())
+                    .map_err(|_| Errno::from_raw_os_error(-completion.result()));
+                Some(Event::Transferred { owner, transfer, result })
             }
             Pending::Watch { cancelled: true, .. } => None,
             // The kernel ends a watch when the completion queue overflows.

@@ -1,10 +1,12 @@
 //! A poller's tasks, and which of them get turns.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::{Context, Task};
 
@@ -25,16 +27,33 @@ struct Slot {
     recipient: Option<Recipient>,
 }
 
-#[derive(Default)]
 pub(crate) struct Schedule {
     slots: Slab<Slot>,
     /// The tasks that are not parked. The others cost a round nothing.
     active: Vec<usize>,
     /// The parked tasks that want a turn at some time.
     alarms: BTreeSet<(Instant, usize)>,
+    pub(crate) doorbell: Arc<Doorbell>,
+    /// Empty, and kept for its capacity.
+    woken: Vec<usize>,
 }
 
 impl Schedule {
+    pub(crate) fn new(doorbell: Arc<Doorbell>) -> Self {
+        let (active, woken) = Default::default();
+        Self { slots: Slab::new(), active, alarms: BTreeSet::new(), doorbell, woken }
+    }
+
+    pub(crate) fn answer_doorbell(&mut self, now: Instant) {
+        self.doorbell.answer(&mut self.woken);
+        while let Some(key) = self.woken.pop() {
+            // A waker may outlive its task.
+            if self.slots.contains(key) {
+                self.wake(key, now).woken();
+            }
+        }
+    }
+
     pub(crate) fn insert(&mut self, task: Box<dyn Task>, now: Instant) -> usize {
         let key = self.slots.insert(Slot {
             task: Some(task),
@@ -90,20 +109,22 @@ impl Schedule {
         result
     }
 
-    /// Gives each active task one turn.
-    pub(crate) fn round(&mut self, now: Instant, reactor: &mut Reactor) {
+    /// Gives each active task one turn, and returns whether any had work.
+    pub(crate) fn round(&mut self, now: Instant, reactor: &mut Reactor) -> bool {
         while let Some(&(_, key)) = self.alarms.first().filter(|(alarm, _)| *alarm <= now) {
             self.wake(key, now);
         }
-        let mut position = 0;
+        let (mut position, mut any) = (0, false);
         while let Some(&key) = self.active.get(position) {
             let worked = self.enter(key, now, reactor, |task, cx| task.turn(cx));
+            any |= worked;
             if self.stays_active(key, worked, now, reactor) {
                 position += 1;
             } else {
                 self.active.swap_remove(position);
             }
         }
+        any
     }
 
     fn stays_active(

@@ -4,11 +4,14 @@ use std::any::Any;
 use std::fs::File;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
-use crate::Transfer;
+use rustix::io::Errno;
+
 use crate::reactor::Reactor;
 use crate::schedule::Schedule;
+use crate::{Call, Start, Transfer};
 
 /// Work that lives on a poller. No method may block.
 pub trait Task: Any + Send {
@@ -30,10 +33,13 @@ pub trait Task: Any + Send {
     /// The file that was watched under `tag` has new data.
     fn readable(&mut self, tag: u64);
 
-    /// A submitted transfer has finished a step.
-    fn transferred(&mut self, transfer: Box<Transfer>) {
+    /// A submitted call has returned.
+    fn transferred(&mut self, transfer: Box<Transfer>, _result: Result<usize, Errno>) {
         drop(transfer);
     }
+
+    /// The task's waker, or that of an earlier task, has been used.
+    fn woken(&mut self) {}
 
     /// The task is wanted back and must start nothing new. Returns whether all that it did start
     /// is finished; it gets turns, and is asked again, until then.
@@ -75,10 +81,15 @@ impl Context<'_> {
         self.reactor.unwatch(self.key, Some(tag));
     }
 
-    /// Starts the transfer's next step, and hands it to [`Task::transferred`] afterwards.
+    /// Starts a call, and hands the transfer to [`Task::transferred`] afterwards.
     #[inline]
-    pub fn submit(&mut self, transfer: Box<Transfer>) {
-        self.reactor.submit(self.key, transfer);
+    pub fn submit(&mut self, transfer: Box<Transfer>, call: Call, start: Start) {
+        self.reactor.submit(self.key, transfer, call, start);
+    }
+
+    /// Lets any thread cause a call of [`Task::woken`].
+    pub fn waker(&self) -> Waker {
+        self.schedule.doorbell.waker(self.key)
     }
 
     /// Borrows another task of this poller, and unparks it to see to what the caller leaves it.

@@ -1,4 +1,4 @@
-//! One read, write or sync between guest memory and a file, done in bounded steps.
+//! One call on a file, together with the memory that the kernel uses for it.
 
 #![allow(unsafe_code)]
 
@@ -10,34 +10,73 @@ use std::sync::Arc;
 use gangway_vring::{GuestBytes, Lease};
 use io_uring::{opcode, squeue, types};
 use libc::iovec;
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
 
-/// The alignment that direct I/O is given, in memory and in the file.
-pub const SECTOR_LEN: usize = 512;
-/// The kernel copies cached data on the poller's time, so a huge request must not be one call.
-const MAX_STEP_LEN: usize = 1 << 20;
-const MAX_STEP_SEGMENTS: usize = libc::UIO_MAXIOV as usize;
-const BOUNCE_LEN: usize = 64 << 10;
+const MAX_SEGMENTS: usize = libc::UIO_MAXIOV as usize;
+/// From linux/blkdev.h, since Linux 6.12.
+const BLOCK_URING_CMD_DISCARD: u32 = 0x1200;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operation {
-    Read,
-    Write,
-    /// A write that is durable when it completes.
-    WriteThrough,
-    Sync,
-}
+/// Private memory that direct I/O takes on any store.
+#[repr(align(4096))]
+pub struct Scratch(pub [u8; Self::LEN]);
 
-impl Operation {
-    fn flags(self) -> i32 {
-        if self == Self::WriteThrough { libc::RWF_DSYNC } else { 0 }
+impl Scratch {
+    pub const LEN: usize = 128 << 10;
+
+    pub fn new() -> Box<Self> {
+        Box::new(Self([0; Self::LEN]))
     }
 }
 
-/// Stands in for guest buffers that direct I/O would refuse.
-#[repr(align(4096))]
-struct Bounce([u8; BOUNCE_LEN]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// The front of the lease: its whole buffers up to `limit` bytes, or that much of the first.
+    Guest {
+        limit: usize,
+    },
+    Scratch {
+        start: usize,
+        end: usize,
+    },
+}
 
-enum Step<'a> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Read {
+        offset: u64,
+        into: Memory,
+    },
+    Write {
+        offset: u64,
+        from: Memory,
+    },
+    Allocate {
+        offset: u64,
+        len: u64,
+        mode: FallocateFlags,
+    },
+    /// Only for a block device, through io_uring.
+    Discard {
+        offset: u64,
+        len: u64,
+    },
+    Sync,
+}
+
+/// Where a call begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// The kernel is trusted to pass it to a helper thread if it would have to wait.
+    OnPoller,
+    /// On the poller. A read fails with EAGAIN if the page cache cannot serve it.
+    IfCached,
+    OnHelper,
+    /// Not in io_uring, but on a thread of ours.
+    OnThread,
+}
+
+enum Buffers<'a> {
     Single(iovec),
     Scattered(&'a [iovec]),
 }
@@ -46,168 +85,140 @@ enum Step<'a> {
 pub struct Transfer {
     /// For the owner, to tell its transfers apart.
     pub tag: usize,
+    pub guest: Lease,
+    /// Made on first use.
+    scratch: Option<Box<Scratch>>,
     file: Arc<File>,
-    direct: bool,
-    operation: Operation,
-    offset: u64,
-    data: Lease,
-    bounce: Option<Box<Bounce>>,
-    bouncing: bool,
-    /// Success or an errno, once there are no more steps to take.
-    outcome: Option<Result<(), i32>>,
 }
 
 impl Transfer {
-    /// `direct` says that `file` is open with O_DIRECT.
-    pub fn new(file: Arc<File>, direct: bool, tag: usize) -> Box<Self> {
-        Box::new(Self {
-            tag,
-            file,
-            direct,
-            operation: Operation::Sync,
-            offset: 0,
-            data: Lease::default(),
-            bounce: None,
-            bouncing: false,
-            outcome: None,
-        })
+    pub fn new(file: Arc<File>, tag: usize) -> Box<Self> {
+        Box::new(Self { tag, guest: Lease::default(), scratch: None, file })
     }
 
-    /// Sets up a new request. With direct I/O, the offset and length must be whole sectors.
     #[inline]
-    pub fn begin(&mut self, operation: Operation, offset: u64, data: GuestBytes<'_>) {
-        self.operation = operation;
-        self.offset = offset;
-        self.data.hold(data);
-        self.outcome = (data.is_empty() && operation != Operation::Sync).then_some(Ok(()));
+    pub fn use_file(&mut self, file: &Arc<File>) {
+        if !Arc::ptr_eq(&self.file, file) {
+            self.file = Arc::clone(file);
+        }
     }
 
-    /// `None` while there are steps to take. Success means that every byte was transferred.
-    #[inline]
-    pub fn outcome(&self) -> Option<io::Result<()>> {
-        self.outcome.map(|outcome| outcome.map_err(io::Error::from_raw_os_error))
+    /// What is left of the lease, and the scratch buffer.
+    pub fn both_memories(&mut self) -> (GuestBytes<'_>, &mut [u8]) {
+        (self.guest.bytes(), &mut self.scratch.get_or_insert_with(Scratch::new).0)
     }
 
-    /// The most bytes that the next step moves.
+    /// Whether each buffer of `Memory::Guest { limit }` starts at a multiple of `address`, and is
+    /// a multiple of `len` long. Both are powers of two.
     #[inline]
-    pub fn step_len(&self) -> usize {
-        self.data.bytes().len().min(MAX_STEP_LEN)
+    pub fn guest_is_aligned(&self, limit: usize, address: usize, len: usize) -> bool {
+        let fits = |one: &iovec| one.iov_base.addr() & (address - 1) | one.iov_len & (len - 1) == 0;
+        match self.guest_buffers(limit) {
+            Buffers::Single(one) => fits(&one),
+            Buffers::Scattered(all) => all.iter().all(fits),
+        }
     }
 
-    /// Takes the next step on this thread. Only for files that never wait for a device.
     #[inline]
-    pub fn step_inline(&mut self) {
-        let (fd, offset, operation) = (self.file.as_raw_fd(), self.offset as i64, self.operation);
-        let flags = operation.flags();
-        let step = self.plan();
-        // SAFETY: the step points into the lease or the bounce buffer, which outlive the call.
-        let result = unsafe {
-            match (operation, step) {
-                (Operation::Sync, _) => libc::fdatasync(fd) as isize,
-                (Operation::Read, Step::Single(one)) => {
-                    libc::pread(fd, one.iov_base, one.iov_len, offset)
-                }
-                (Operation::Read, Step::Scattered(all)) => {
-                    libc::preadv(fd, all.as_ptr(), all.len() as i32, offset)
-                }
-                (_, Step::Single(one)) => libc::pwritev2(fd, &one, 1, offset, flags),
-                (_, Step::Scattered(all)) => {
-                    libc::pwritev2(fd, all.as_ptr(), all.len() as i32, offset, flags)
-                }
-            }
-        };
-        self.record(match result {
-            0.. => result as i32,
-            _ => -io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO),
+    fn guest_buffers(&self, limit: usize) -> Buffers<'_> {
+        let (all, mut total) = (self.guest.iovecs(), 0);
+        let fitting = all.iter().take(MAX_SEGMENTS).take_while(|segment| {
+            total += segment.iov_len;
+            total <= limit
         });
+        match (fitting.count(), all) {
+            (0 | 1, [first, ..]) => {
+                Buffers::Single(iovec { iov_len: first.iov_len.min(limit), ..*first })
+            }
+            (count, _) => Buffers::Scattered(&all[..count]),
+        }
     }
 
-    /// The next step as an io_uring entry, which is valid until the transfer is next changed.
     #[inline]
-    pub(crate) fn next_entry(&mut self) -> squeue::Entry {
-        let (fd, offset, operation) =
-            (types::Fd(self.file.as_raw_fd()), self.offset, self.operation);
-        let flags = operation.flags();
-        match (operation, self.plan()) {
-            (Operation::Sync, _) => {
-                opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build()
+    fn buffers(&mut self, memory: Memory) -> Buffers<'_> {
+        match memory {
+            Memory::Guest { limit } => self.guest_buffers(limit),
+            Memory::Scratch { start, end } => {
+                let part = &mut self.both_memories().1[start..end];
+                Buffers::Single(iovec { iov_base: part.as_mut_ptr().cast(), iov_len: part.len() })
             }
-            (Operation::Read, Step::Single(one)) => {
-                opcode::Read::new(fd, one.iov_base.cast(), one.iov_len as u32)
-                    .offset(offset)
-                    .build()
+        }
+    }
+
+    /// Makes the call on this thread. A poller does so only for files that never wait for a device.
+    #[inline]
+    pub fn call_inline(&mut self, call: Call) -> Result<usize, Errno> {
+        let fd = self.file.as_raw_fd();
+        let count = match call {
+            // SAFETY: the buffers are in the lease or the scratch, which outlive the call.
+            Call::Read { offset, into } => unsafe {
+                match self.buffers(into) {
+                    Buffers::Single(one) => libc::pread(fd, one.iov_base, one.iov_len, offset as _),
+                    Buffers::Scattered(all) => {
+                        libc::preadv(fd, all.as_ptr(), all.len() as _, offset as _)
+                    }
+                }
+            },
+            // SAFETY: as for a read.
+            Call::Write { offset, from } => unsafe {
+                match self.buffers(from) {
+                    Buffers::Single(one) => {
+                        libc::pwrite(fd, one.iov_base, one.iov_len, offset as _)
+                    }
+                    Buffers::Scattered(all) => {
+                        libc::pwritev(fd, all.as_ptr(), all.len() as _, offset as _)
+                    }
+                }
+            },
+            Call::Allocate { offset, len, mode } => {
+                return rustix::fs::fallocate(&self.file, mode, offset, len).map(|()| 0);
             }
-            (Operation::Read, Step::Scattered(all)) => {
-                opcode::Readv::new(fd, all.as_ptr(), all.len() as u32).offset(offset).build()
-            }
-            (_, Step::Single(one)) => {
-                opcode::Write::new(fd, one.iov_base.cast(), one.iov_len as u32)
+            Call::Discard { .. } => return Err(Errno::OPNOTSUPP),
+            Call::Sync => return rustix::fs::fdatasync(&self.file).map(|()| 0),
+        };
+        usize::try_from(count)
+            .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+    }
+
+    /// The call as an io_uring entry, which is valid until the transfer is next changed.
+    #[inline]
+    pub(crate) fn entry(&mut self, call: Call, start: Start) -> squeue::Entry {
+        let fd = types::Fd(self.file.as_raw_fd());
+        let flags = if start == Start::IfCached { libc::RWF_NOWAIT } else { 0 };
+        let entry = match call {
+            Call::Read { offset, into } => match self.buffers(into) {
+                Buffers::Single(one) => {
+                    opcode::Read::new(fd, one.iov_base.cast(), one.iov_len as _)
+                        .offset(offset)
+                        .rw_flags(flags)
+                        .build()
+                }
+                Buffers::Scattered(all) => opcode::Readv::new(fd, all.as_ptr(), all.len() as _)
                     .offset(offset)
                     .rw_flags(flags)
-                    .build()
+                    .build(),
+            },
+            Call::Write { offset, from } => match self.buffers(from) {
+                Buffers::Single(one) => {
+                    opcode::Write::new(fd, one.iov_base.cast(), one.iov_len as _)
+                        .offset(offset)
+                        .build()
+                }
+                Buffers::Scattered(all) => {
+                    opcode::Writev::new(fd, all.as_ptr(), all.len() as _).offset(offset).build()
+                }
+            },
+            Call::Allocate { offset, len, mode } => {
+                opcode::Fallocate::new(fd, len).offset(offset).mode(mode.bits() as _).build()
             }
-            (_, Step::Scattered(all)) => opcode::Writev::new(fd, all.as_ptr(), all.len() as u32)
-                .offset(offset)
-                .rw_flags(flags)
-                .build(),
-        }
-    }
-
-    #[inline]
-    fn plan(&mut self) -> Step<'_> {
-        let mut total = 0;
-        let fitting = self.data.iovecs().iter().take(MAX_STEP_SEGMENTS).take_while(|segment| {
-            total += segment.iov_len;
-            total <= MAX_STEP_LEN
-        });
-        let count = fitting.count().max(1).min(self.data.iovecs().len());
-        let segments = &self.data.iovecs()[..count];
-
-        let misaligned = |segment: &iovec| {
-            !(segment.iov_base.addr() | segment.iov_len).is_multiple_of(SECTOR_LEN)
+            Call::Discard { offset, len } => {
+                let mut arguments = [0; 16];
+                arguments[..8].copy_from_slice(&len.to_ne_bytes());
+                let command = opcode::UringCmd16::new(fd, BLOCK_URING_CMD_DISCARD);
+                command.addr(Some(offset)).cmd(arguments).build()
+            }
+            Call::Sync => opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
         };
-        self.bouncing = self.direct && segments.iter().any(misaligned);
-        if self.bouncing {
-            let bounce =
-                &mut self.bounce.get_or_insert_with(|| Box::new(Bounce([0; BOUNCE_LEN]))).0;
-            let iov_len = match self.operation {
-                Operation::Read => self.data.bytes().len().min(bounce.len()),
-                _ => self.data.bytes().read(bounce),
-            };
-            return Step::Single(iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len });
-        }
-        match *segments {
-            [one] => Step::Single(iovec { iov_len: one.iov_len.min(MAX_STEP_LEN), ..one }),
-            _ => Step::Scattered(segments),
-        }
-    }
-
-    /// Takes in a step's result: a count of bytes, or a negated errno.
-    #[inline]
-    pub(crate) fn record(&mut self, result: i32) {
-        self.outcome = match result {
-            _ if result == -libc::EINTR => None,
-            ..0 => Some(Err(-result)),
-            _ if self.operation == Operation::Sync => Some(Ok(())),
-            // The file has shrunk.
-            0 => Some(Err(libc::ENODATA)),
-            1.. => self.advance(result as usize),
-        };
-    }
-
-    #[inline]
-    fn advance(&mut self, count: usize) -> Option<Result<(), i32>> {
-        if self.bouncing
-            && self.operation == Operation::Read
-            && let Some(bounce) = &self.bounce
-        {
-            self.data.bytes().write(&bounce.0[..count]);
-        }
-        if self.data.is_void() {
-            return Some(Err(libc::EFAULT));
-        }
-        self.data.advance(count);
-        self.offset += count as u64;
-        self.data.iovecs().is_empty().then_some(Ok(()))
+        if start == Start::OnHelper { entry.flags(squeue::Flags::ASYNC) } else { entry }
     }
 }

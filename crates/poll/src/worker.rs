@@ -1,11 +1,10 @@
 //! The loop that a poller thread runs.
 
-use std::fs::File;
-use std::io::Read;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::Instant;
 
+use crate::doorbell::Doorbell;
 use crate::reactor::{Event, Reactor};
 use crate::schedule::Schedule;
 
@@ -20,36 +19,43 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// Runs until `commands` has no sender left. A write to `doorbell` announces each command.
-    pub(crate) fn run(reactor: Reactor, commands: &Receiver<Command>, doorbell: &Arc<File>) {
-        let mut worker = Self { reactor, schedule: Schedule::default() };
-        worker.reactor.watch(MAILBOX, 0, Arc::clone(doorbell));
+    /// Runs until `commands` has no sender left. The `doorbell` announces each command.
+    pub(crate) fn run(reactor: Reactor, commands: &Receiver<Command>, doorbell: Arc<Doorbell>) {
+        let file = Arc::clone(&doorbell.file);
+        let mut worker = Self { reactor, schedule: Schedule::new(doorbell) };
+        worker.reactor.watch(MAILBOX, 0, file);
         loop {
             worker.reactor.exchange(worker.schedule.idle_time());
             let now = Instant::now();
             while let Some(event) = worker.reactor.next_event() {
-                match event {
-                    Event::Readable { owner: MAILBOX, .. } => {
-                        if !worker.obey(commands, doorbell) {
-                            return;
-                        }
-                    }
-                    Event::Readable { owner, tag } => {
-                        worker.schedule.wake(owner, now).readable(tag)
-                    }
-                    Event::Transferred { owner, transfer } => {
-                        worker.schedule.wake(owner, now).transferred(transfer)
-                    }
+                if !matches!(event, Event::Readable { owner: MAILBOX, .. }) {
+                    worker.deliver(event, now);
+                } else if !worker.answer_doorbell(commands, now) {
+                    return;
                 }
             }
-            worker.schedule.round(now, &mut worker.reactor);
+            if !worker.schedule.round(now, &mut worker.reactor) {
+                worker.reactor.make_way_for_helpers();
+            }
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, event: Event, now: Instant) {
+        match event {
+            Event::Readable { owner, tag } => self.schedule.wake(owner, now).readable(tag),
+            Event::Transferred { owner, transfer, result } => {
+                self.schedule.wake(owner, now).transferred(transfer, result);
+            }
         }
     }
 
     /// Returns whether more commands can come.
-    fn obey(&mut self, commands: &Receiver<Command>, mut doorbell: &File) -> bool {
-        // The count does not matter, and an earlier call may have cleared it.
-        let _ = doorbell.read(&mut [0; 8]);
+    fn answer_doorbell(&mut self, commands: &Receiver<Command>, now: Instant) -> bool {
+        self.schedule.answer_doorbell(now);
+        while let Some(event) = self.reactor.next_event_of_callers() {
+            self.deliver(event, now);
+        }
         loop {
             match commands.try_recv() {
                 Ok(command) => command(self),

@@ -26,7 +26,8 @@ struct Held {
 /// The segments of all flows, in the order of their arrival.
 pub(crate) struct Store {
     spool: Spool<Held>,
-    oldest: Serial,
+    /// Full width, since a narrow store that is read back wide stalls the CPU.
+    oldest: usize,
 }
 
 impl Store {
@@ -52,13 +53,13 @@ impl Store {
         segment: Segment,
         frame: &F,
     ) -> Option<Serial> {
-        let serial = self.oldest.wrapping_add(self.spool.len() as Serial);
+        let serial = self.oldest.wrapping_add(self.spool.len()) as Serial;
         self.spool.push(Held { segment, flow: Some(flow as u16) }, frame).map(|_| serial)
     }
 
     #[inline]
     fn position(&self, serial: Serial) -> usize {
-        serial.wrapping_sub(self.oldest).into()
+        serial.wrapping_sub(self.oldest as Serial).into()
     }
 
     #[inline]
@@ -186,6 +187,13 @@ impl Flow {
     /// segment that stays alone overtakes nothing.
     #[inline]
     pub(crate) fn release(&self, store: &mut Store, emit: &mut impl FnMut(Output<'_>)) {
+        if let [only] = self.members[..] {
+            let (segment, frame) = store.get(only);
+            let (offload, buffer) = (segment.offload(), &store.spool.bytes[..]);
+            let tail = Pieces { buffer, ranges: &[] };
+            emit(Output { offload, head: &buffer[frame], tail, segments: 1 });
+            return store.free(&[only]);
+        }
         let mut runs = ArrayVec::<(usize, Run, &[Serial]), MAX_MEMBERS>::new();
         let mut rest = &self.members[..];
         while let [first, later @ ..] = rest {

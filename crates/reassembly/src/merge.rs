@@ -60,7 +60,7 @@ pub(crate) struct Segment {
     id: u16,
     may_fix_id: bool,
     flags: u8,
-    pub(crate) checksum: Checksum,
+    checksum: Checksum,
 }
 
 impl Segment {
@@ -100,6 +100,12 @@ impl Segment {
             flags,
             checksum: offload.checksum,
         })
+    }
+
+    /// As the segment came.
+    #[inline]
+    pub(crate) fn offload(&self) -> Offload {
+        Offload { checksum: self.checksum, gso: None }
     }
 
     pub(crate) fn is_pushed(&self) -> bool {
@@ -159,7 +165,7 @@ impl Run {
     pub(crate) fn finish(&self, layout: Layout, headers: &mut [u8]) -> Offload {
         let Self { first, last, count } = *self;
         let Some(size) = NonZeroU16::new(first.payload_len).filter(|_| count > 1) else {
-            return Offload { checksum: first.checksum, gso: None };
+            return first.offload();
         };
         let transport = layout.ip.transport;
         headers[transport + tcp::FLAGS] |= last.flags & tcp::PSH;

@@ -69,8 +69,11 @@ impl Capabilities {
     }
 
     #[inline]
-    pub fn cover(self, offload: Offload) -> bool {
+    pub fn cover(self, offload: &Offload) -> bool {
         (self.checksum || !matches!(offload.checksum, Checksum::Partial { .. }))
-            && offload.gso.is_none_or(|gso| self.covers_kind(gso.kind) && (self.ecn || !gso.ecn))
+            && offload
+                .gso
+                .as_ref()
+                .is_none_or(|gso| self.covers_kind(gso.kind) && (self.ecn || !gso.ecn))
     }
 }

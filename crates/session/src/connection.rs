@@ -1,11 +1,14 @@
 //! Reads one VMM's messages until it leaves.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use rustix::net::{RecvFlags, recv};
+use rustix::cmsg_space;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use vhost::vhost_user::message::{FrontendReq, VhostUserHeaderFlag};
 use vhost::vhost_user::{BackendReqHandler, Error, Result, VhostUserBackendReqHandlerMut};
 
@@ -13,7 +16,7 @@ use crate::Device;
 use crate::handler::Handler;
 use crate::state::Session;
 
-const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
 /// Serves `device` on a blocking `stream`, until the VMM leaves or breaks the protocol. By the
 /// time this returns, the device's I/O has ended and the VMM's memory is unmapped.
@@ -31,28 +34,42 @@ pub fn serve(stream: &UnixStream, device: &mut dyn Device) {
 }
 
 fn converse(stream: &UnixStream, device: &mut dyn Device) -> Result<std::convert::Infallible> {
-    let handler =
-        Arc::new(Mutex::new(Handler { session: Session::new(device), backend_channel: None }));
+    let status = Arc::clone(device.status());
+    let handler = Arc::new(Mutex::new(Handler { session: Session::new(device) }));
     let mut library = BackendReqHandler::from_stream(
         stream.try_clone().map_err(Error::SocketError)?,
         Arc::clone(&handler),
     );
     loop {
-        // QEMU sends SET_VRING_ENABLE before SET_FEATURES, and the library would refuse it.
-        if peek_request(stream) == Some(FrontendReq::SET_VRING_ENABLE.into()) {
-            answer_enable(stream, &mut handler.lock().expect("only this thread locks it"))?;
-        } else {
-            library.handle_request()?;
+        match peek(stream) {
+            // QEMU sends this before SET_FEATURES, and the library would refuse it.
+            Some((FrontendReq::SET_VRING_ENABLE, _)) => {
+                answer_enable(stream, &mut handler.lock().expect("only this thread locks it"))?;
+            }
+            // The library checks the channel, but cannot send a configuration notice on it.
+            Some((FrontendReq::SET_BACKEND_REQ_FD, channel)) => {
+                library.handle_request()?;
+                status.config_notice.set_channel(channel);
+            }
+            _ => library.handle_request()?,
         }
     }
 }
 
-/// Waits for the next message and returns its type. Failures are left for the library to find.
-fn peek_request(stream: &UnixStream) -> Option<u32> {
-    let mut request = [0; 4];
-    let (len, _) =
-        rustix::io::retry_on_intr(|| recv(stream, &mut request, RecvFlags::PEEK)).ok()?;
-    (len == request.len()).then(|| u32::from_ne_bytes(request))
+/// Waits for the next message, and returns its type and a copy of its first file. Failures are left
+/// for the library to find.
+fn peek(stream: &UnixStream) -> Option<(FrontendReq, Option<OwnedFd>)> {
+    let (mut request, mut space) = ([0; 4], [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
+    let mut files = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+    let look = || recvmsg(stream, &mut [IoSliceMut::new(&mut request)], &mut files, flags);
+    let len = rustix::io::retry_on_intr(look).ok()?.bytes;
+    let file = files.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    let kind = FrontendReq::try_from(u32::from_ne_bytes(request)).ok()?;
+    (len == request.len()).then_some((kind, file))
 }
 
 fn answer_enable(mut stream: &UnixStream, handler: &mut Handler<'_>) -> Result<()> {

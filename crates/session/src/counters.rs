@@ -22,7 +22,7 @@ macro_rules! counters {
         $(#[$doc])*
         #[derive(Default, serde::Serialize)]
         pub struct $shared {
-            $($field: $crate::Counter,)*
+            $(pub(crate) $field: $crate::Counter,)*
         }
 
         #[derive(Default)]

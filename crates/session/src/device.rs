@@ -31,10 +31,17 @@ pub trait Device: Send {
     /// The most virtqueues that a VMM may use.
     fn queue_count(&self) -> usize;
 
-    /// The configuration space, unless the VMM is to keep it.
-    fn config(&self) -> Option<Vec<u8>> {
-        None
+    /// Otherwise the VMM keeps the configuration space.
+    fn has_config(&self) -> bool {
+        false
     }
+
+    fn read_config(&mut self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Bytes of fields that are read-only are ignored.
+    fn write_config(&mut self, _offset: usize, _bytes: &[u8]) {}
 
     /// Starts to serve a queue.
     fn attach(&mut self, queue: Virtqueue, negotiated: Features);

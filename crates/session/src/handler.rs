@@ -10,7 +10,7 @@ use vhost::vhost_user::message::{
     VhostUserSingleMemoryRegion, VhostUserVringAddrFlags, VhostUserVringState,
 };
 use vhost::vhost_user::{
-    Backend, GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
+    GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
 };
 
 use crate::Features;
@@ -20,8 +20,6 @@ use crate::virtqueue::Notifier;
 
 pub(crate) struct Handler<'a> {
     pub(crate) session: Session<'a>,
-    /// Unused, but QEMU takes the closing of this channel for an error.
-    pub(crate) backend_channel: Option<Backend>,
 }
 
 fn layout(region: &VhostUserMemoryRegion) -> RegionLayout {
@@ -63,19 +61,21 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
         Ok(self.session.negotiate_protocol(features)?)
     }
 
-    fn set_backend_req_fd(&mut self, channel: Backend) {
-        self.backend_channel = Some(channel);
-    }
-
     fn get_queue_num(&mut self) -> Result<u64> {
         Ok(self.session.device.queue_count() as u64)
     }
 
     /// Fields that are newer than our layout read as zero.
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
-        let config = self.session.device.config().unwrap_or_default();
+        self.session.device.status().config_notice.mark_read();
+        let config = self.session.device.read_config();
         let padded = config.into_iter().chain(std::iter::repeat(0));
         Ok(padded.skip(offset as usize).take(size as usize).collect())
+    }
+
+    fn set_config(&mut self, offset: u32, bytes: &[u8], _: VhostUserConfigFlags) -> Result<()> {
+        self.session.device.write_config(offset as usize, bytes);
+        Ok(())
     }
 
     fn get_max_mem_slots(&mut self) -> Result<u64> {
@@ -166,10 +166,6 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
 
     fn reset_device(&mut self) -> Result<()> {
         unsupported("RESET_DEVICE")
-    }
-
-    fn set_config(&mut self, _: u32, _: &[u8], _: VhostUserConfigFlags) -> Result<()> {
-        unsupported("writing the configuration space")
     }
 
     fn set_gpu_socket(&mut self, _: GpuBackend) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The back end's side of a vhost-user connection, for any type of [`Device`].
 
+mod config_notice;
 mod connection;
 mod counters;
 mod device;
@@ -9,6 +10,7 @@ mod state;
 mod status;
 mod virtqueue;
 
+pub use config_notice::ConfigNotice;
 pub use connection::serve;
 pub use counters::Counter;
 pub use device::{Device, Features};

@@ -39,6 +39,8 @@ pub(crate) struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub(crate) fn new(device: &'a mut dyn Device) -> Self {
+        // A VMM that reconnects keeps what it read from our predecessor.
+        device.status().config_notice.announce();
         Self {
             features: Features::default(),
             protocol: Protocol::empty(),
@@ -66,7 +68,7 @@ impl<'a> Session<'a> {
             | Protocol::REPLY_ACK
             | Protocol::BACKEND_REQ
             | Protocol::CONFIGURE_MEM_SLOTS;
-        offer.set(Protocol::CONFIG, self.device.config().is_some());
+        offer.set(Protocol::CONFIG, self.device.has_config());
         offer
     }
 
@@ -182,6 +184,9 @@ impl<'a> Session<'a> {
                 let queue = Virtqueue { ring, index, kick, call, error, status, broken: false };
                 self.device.attach(queue, self.features);
                 self.queues[index].attached = true;
+                if index == 0 && self.protocol.contains(Protocol::CONFIG) {
+                    self.device.status().config_notice.remind();
+                }
             }
             // No refusal: firmware may put its ring in private memory, and a VMM may take a region
             // away just to add a larger one.
@@ -214,6 +219,7 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.abandon_all();
+        self.device.status().config_notice.set_channel(None);
         self.device.disconnected();
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
-use crate::Counter;
+use crate::{ConfigNotice, Counter};
 
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: u32 = 20;
@@ -20,6 +20,8 @@ pub struct DeviceStatus {
     pub(crate) kicks: Counter,
     pub(crate) interrupts: Counter,
     pub(crate) ring_errors: Counter,
+    #[serde(skip)]
+    pub config_notice: ConfigNotice,
     /// The start of the current period, and the lines asked for since.
     #[serde(skip)]
     log_use: Mutex<(Instant, u32)>,
@@ -34,6 +36,7 @@ impl DeviceStatus {
             kicks: Counter::default(),
             interrupts: Counter::default(),
             ring_errors: Counter::default(),
+            config_notice: ConfigNotice::default(),
             log_use: Mutex::new((Instant::now(), 0)),
         }
     }

@@ -1,6 +1,7 @@
 //! A cursor over scattered guest buffers.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 use std::sync::Arc;
@@ -129,7 +130,7 @@ impl<'a> GuestBytes<'a> {
     }
 
     /// Copies straight from other guest memory.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(&mut self, mut source: GuestBytes<'_>) {
         self.consume(source.len, |_, to, room| {
             source.consume(room, |at, from, len| {
@@ -162,18 +163,30 @@ impl<'a> GuestBytes<'a> {
     /// Starts to fetch the first `count` bytes, as far as they are in the first buffer.
     #[inline]
     pub fn prefetch(&self, count: usize) {
-        let start = self.current.iov_base.addr();
-        let mut line = start & !(CACHE_LINE - 1);
-        while line < start + count.min(self.current.iov_len) {
-            prefetch::for_reading(self.current.iov_base.with_addr(line).cast());
-            line += CACHE_LINE;
-        }
+        self.for_each_line(0..count, prefetch::for_reading);
     }
 
-    /// Starts to take over the cache line at `offset` in the first buffer.
+    /// Starts to take over some bytes, as far as they are in the first buffer.
     #[inline]
-    pub fn prefetch_for_writing(&self, offset: usize) {
-        prefetch::for_writing(self.current.iov_base.wrapping_byte_add(offset).cast());
+    pub fn prefetch_for_writing(&self, range: Range<usize>) {
+        self.for_each_line(range, prefetch::for_writing);
+    }
+
+    /// Starts to take over the cache line at the end of the last buffer.
+    #[inline]
+    pub fn prefetch_last_for_writing(&self) {
+        let last = self.rest.last().unwrap_or(&self.current);
+        prefetch::for_writing(last.iov_base.wrapping_byte_add(last.iov_len.wrapping_sub(1)).cast());
+    }
+
+    #[inline(always)]
+    fn for_each_line(&self, range: Range<usize>, visit: impl Fn(*const u8)) {
+        let start = self.current.iov_base.addr();
+        let mut line = (start + range.start) & !(CACHE_LINE - 1);
+        while line < start + range.end.min(self.current.iov_len) {
+            visit(self.current.iov_base.with_addr(line).cast());
+            line += CACHE_LINE;
+        }
     }
 }
 

@@ -6,7 +6,7 @@ pub(crate) const DESCRIPTOR_LEN: u32 = 16;
 pub(crate) struct Descriptor {
     pub(crate) address: u64,
     pub(crate) len: u32,
-    flags: u16,
+    pub(crate) flags: u16,
     /// The next descriptor in a split ring, and the chain's ID in a packed one.
     pub(crate) link: u16,
 }

@@ -11,50 +11,56 @@ use virtio_bindings::virtio_ring::{
 
 use crate::descriptor::{DESCRIPTOR_LEN, Descriptor};
 use crate::layout::resolve_part;
-use crate::walk::{Head, Walked, Walker};
+use crate::walk::Head;
 use crate::{GuestMemory, RingError, RingFeatures, RingLayout, Window, prefetch};
 
 const AVAILABLE: u32 = 1 << VRING_PACKED_DESC_F_AVAIL;
 const USED: u32 = 1 << VRING_PACKED_DESC_F_USED;
+const PER_LINE: u32 = prefetch::CACHE_LINE as u32 / DESCRIPTOR_LEN;
 const WRAP_BIT: u16 = 1 << 15;
 
-/// A slot of the ring, and the wrap counter of the lap in which it is reached.
+/// A slot of the ring, and the flags that mark it as available in the lap in which it is reached.
 #[derive(Clone, Copy)]
 struct Position {
-    slot: u16,
-    wrap: bool,
+    slot: u32,
+    lap: u32,
 }
 
 impl Position {
     fn decode(bits: u16) -> Self {
-        Self { slot: bits & !WRAP_BIT, wrap: bits & WRAP_BIT != 0 }
+        let lap = if bits & WRAP_BIT != 0 { AVAILABLE } else { USED };
+        Self { slot: (bits & !WRAP_BIT).into(), lap }
     }
 
     fn encode(self) -> u16 {
-        self.slot | if self.wrap { WRAP_BIT } else { 0 }
+        self.slot as u16 | if self.lap == AVAILABLE { WRAP_BIT } else { 0 }
+    }
+
+    #[inline]
+    fn in_other_lap(self) -> Self {
+        Self { lap: self.lap ^ (AVAILABLE | USED), ..self }
     }
 
     /// `count` is at most `size`.
     #[inline]
-    fn plus(self, count: u16, size: u16) -> Self {
+    fn plus(self, count: u32, size: u32) -> Self {
         match (self.slot + count).checked_sub(size) {
-            Some(slot) => Self { slot, wrap: !self.wrap },
+            Some(slot) => Self { slot, ..self.in_other_lap() },
             None => Self { slot: self.slot + count, ..self },
         }
     }
 
     /// How many entries lie between `earlier` and this, within two laps.
-    fn since(self, earlier: Self, size: u16) -> u32 {
-        let laps = if self.wrap == earlier.wrap { 2 } else { 1 };
-        let size = u32::from(size);
-        (laps * size + u32::from(self.slot) - u32::from(earlier.slot)) % (2 * size)
+    fn since(self, earlier: Self, size: u32) -> u32 {
+        let laps = if self.lap == earlier.lap { 2 } else { 1 };
+        (laps * size + self.slot - earlier.slot) % (2 * size)
     }
 }
 
 pub(crate) struct PackedRing {
     /// Keeps the pointers valid.
     _memory: Arc<GuestMemory>,
-    size: u16,
+    size: u32,
     /// `size` entries: the address, and then the length, the ID and the flags.
     descriptors: *const [AtomicU64; 2],
     driver_event: *const AtomicU32,
@@ -63,9 +69,10 @@ pub(crate) struct PackedRing {
     next_walk: Position,
     next_used: Position,
     /// The entries that we have neither walked nor yet to complete.
-    with_driver: u16,
-    /// The first completion of a batch. It is written last, so that the driver sees all or none.
-    unpublished: Option<(Position, u64)>,
+    with_driver: u32,
+    published_used: Position,
+    /// Slots and what goes into them. Stored one by one, each would wait for its cache line.
+    unpublished: Vec<(u32, u64)>,
 }
 
 impl PackedRing {
@@ -77,7 +84,8 @@ impl PackedRing {
         features: RingFeatures,
         base: u32,
     ) -> Result<Self, RingError> {
-        let (size, start) = (features.check_size(layout.size)?, Position::decode(base as u16));
+        let (size, start) =
+            (features.check_size(layout.size)?.into(), Position::decode(base as u16));
         if start.slot >= size {
             return Err(RingError::BadBase(base));
         }
@@ -92,85 +100,95 @@ impl PackedRing {
             next_walk: start,
             next_used: start,
             with_driver: size,
-            unpublished: None,
+            published_used: start,
+            unpublished: Vec::new(),
         })
     }
 
     pub(crate) fn base(&self, window: &Window) -> u32 {
-        let lap_before = Position { wrap: !self.next_walk.wrap, ..self.next_walk };
-        let available = lap_before.plus(self.size - window.ring_entries() as u16, self.size);
+        let lap_before = self.next_walk.in_other_lap();
+        let available = lap_before.plus(self.size - window.ring_entries() as u32, self.size);
         u32::from(available.encode()) | u32::from(self.next_used.encode()) << 16
     }
 
     #[inline]
-    fn entry(&self, position: Position) -> &[AtomicU64; 2] {
+    fn entry(&self, slot: u32) -> &[AtomicU64; 2] {
         // SAFETY: `new` resolved `size` aligned entries and checked the first position. No step is
         // longer than a lap, so every later one is in the ring too.
-        unsafe { &*self.descriptors.add(position.slot.into()) }
+        unsafe { &*self.descriptors.add(slot as usize) }
     }
 
     /// The flags are read first, since the driver writes them last.
     #[inline]
     fn descriptor(&self, position: Position) -> Descriptor {
-        let [address, rest] = self.entry(position);
+        let [address, rest] = self.entry(position.slot);
         let rest = rest.load(Acquire);
         Descriptor::packed([address.load(Relaxed), rest].map(u64::from_le))
     }
 
-    /// The first descriptor of the next chain, if the driver has made one available.
+    /// The first descriptor of the chain at `position`, if the driver has made one available.
     #[inline]
-    fn offered(&self) -> Option<Descriptor> {
-        let (first, wrap) = (self.descriptor(self.next_walk), self.next_walk.wrap);
-        (first.has(AVAILABLE) == wrap && first.has(USED) != wrap).then_some(first)
+    fn offered(&self, position: Position) -> Option<Descriptor> {
+        let first = self.descriptor(position);
+        (u32::from(first.flags) & (AVAILABLE | USED) == position.lap).then_some(first)
     }
 
     #[inline]
     pub(crate) fn fill(&mut self, window: &mut Window, limit: usize) -> Result<usize, RingError> {
-        if self.offered().is_none() { Ok(0) } else { self.walk_batch(window, limit) }
+        if self.offered(self.next_walk).is_none() { Ok(0) } else { self.walk_batch(window, limit) }
     }
 
     fn walk_batch(&mut self, window: &mut Window, limit: usize) -> Result<usize, RingError> {
-        let per_line = prefetch::CACHE_LINE / DESCRIPTOR_LEN as usize;
-        for ahead in (per_line..limit.min(self.size.into())).step_by(per_line) {
-            let entry = self.entry(self.next_walk.plus(ahead as u16, self.size));
-            prefetch::for_reading(entry.as_ptr().cast());
+        // In locals, these stay in registers.
+        let (mut next, mut with_driver, size) = (self.next_walk, self.with_driver, self.size);
+        for ahead in (PER_LINE..size.min(limit as u32)).step_by(PER_LINE as usize) {
+            prefetch::for_reading(self.entry(next.plus(ahead, size).slot).as_ptr().cast());
         }
-        window.extend(limit, |walker| self.walk(walker))
+        let added = window.extend(limit, |walker| {
+            let Some(first) = self.offered(next) else { return Ok(None) };
+            let mut last = next;
+            let chain = walker.walk(first, with_driver as u16, |_| {
+                last = last.plus(1, size);
+                Ok(self.descriptor(last))
+            })?;
+            next = last.plus(1, size);
+            with_driver -= u32::from(chain.head.ring_entries);
+            Ok(Some(chain))
+        });
+        (self.next_walk, self.with_driver) = (next, with_driver);
+        added
     }
 
+    /// Under IN_ORDER, a head may stand for a batch, with the last chain's ID and all the entries.
     #[inline(always)]
-    fn walk(&mut self, walker: &mut Walker) -> Result<Option<Walked>, RingError> {
-        let Some(first) = self.offered() else { return Ok(None) };
-        let mut last = self.next_walk;
-        let chain = walker.walk(first, self.with_driver, |_| {
-            last = last.plus(1, self.size);
-            Ok(self.descriptor(last))
-        })?;
-        self.next_walk = last.plus(1, self.size);
-        self.with_driver -= chain.head.ring_entries;
-        Ok(Some(chain))
-    }
-
-    /// Under IN_ORDER, `head` may stand for a batch, with the last chain's ID and all the entries.
-    #[inline]
-    pub(crate) fn complete(&mut self, head: Head, written: u32) {
-        let flags = if self.next_used.wrap { AVAILABLE | USED } else { 0 }
-            | if written > 0 { VRING_DESC_F_WRITE } else { 0 };
-        let word = (u64::from(written) | u64::from(head.id) << 32 | u64::from(flags) << 48).to_le();
-        match self.unpublished {
-            Some(_) => self.entry(self.next_used)[1].store(word, Relaxed),
-            None => self.unpublished = Some((self.next_used, word)),
-        }
-        // Even a head from another queue must not lead outside this ring.
-        let entries = head.ring_entries.min(self.size - self.with_driver);
-        self.next_used = self.next_used.plus(entries, self.size);
-        self.with_driver += entries;
+    pub(crate) fn complete(&mut self, chains: impl Iterator<Item = (Head, u32)>) {
+        let (mut next, mut with_driver) = (self.next_used, self.with_driver);
+        let (size, descriptors) = (self.size, self.descriptors);
+        self.unpublished.extend(chains.map(|(head, written)| {
+            let flags = if next.lap == AVAILABLE { AVAILABLE | USED } else { 0 }
+                | if written > 0 { VRING_DESC_F_WRITE } else { 0 };
+            let word = u64::from(written) | u64::from(head.id) << 32 | u64::from(flags) << 48;
+            let slot = next.slot;
+            prefetch::for_writing(descriptors.wrapping_add(slot as usize).cast());
+            // Even a head from another queue must not lead outside this ring.
+            let entries = u32::from(head.ring_entries).min(size - with_driver);
+            next = next.plus(entries, size);
+            with_driver += entries;
+            (slot, word.to_le())
+        }));
+        (self.next_used, self.with_driver) = (next, with_driver);
     }
 
     #[inline]
     pub(crate) fn publish(&mut self) -> bool {
-        let Some((first, word)) = self.unpublished.take() else { return false };
-        self.entry(first)[1].store(word, Release);
+        let Some((&(slot, word), rest)) = self.unpublished.split_first() else { return false };
+        for &(slot, word) in rest {
+            self.entry(slot)[1].store(word, Relaxed);
+        }
+        // The first goes last, so that the driver sees all or none.
+        self.entry(slot)[1].store(word, Release);
+        self.unpublished.clear();
+        let first = std::mem::replace(&mut self.published_used, self.next_used);
         // Either the driver sees the completions, or we see that it went to sleep.
         fence(SeqCst);
         // SAFETY: `new` resolved this aligned word.
@@ -198,6 +216,6 @@ impl PackedRing {
         self.set_device_event(VRING_PACKED_EVENT_FLAG_ENABLE);
         // Either the driver sees the request, or we see its chain.
         fence(SeqCst);
-        self.offered().is_none()
+        self.offered(self.next_walk).is_none()
     }
 }

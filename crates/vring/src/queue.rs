@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use crate::packed::PackedRing;
 use crate::split::SplitRing;
-use crate::{GuestMemory, Head, RingError, RingFeatures, RingLayout, Window};
+use crate::{GuestBytes, GuestMemory, Head, RingError, RingFeatures, RingLayout, Window};
+
+const PLAIN_BATCH: usize = 32;
 
 enum Ring {
     Split(SplitRing),
@@ -83,9 +85,29 @@ impl Queue {
     /// Returns a chain to the driver, with `written` bytes in it, at the next `publish`.
     #[inline]
     pub fn complete(&mut self, head: Head, written: u32) {
+        self.complete_all(std::iter::once((head, written)));
+    }
+
+    /// Passes `write` the chains at the front that are one writable buffer, until it declines one.
+    /// Takes and completes the others with the lengths that it returned, and returns their count.
+    #[inline(always)]
+    pub fn fill_plain(&mut self, mut write: impl FnMut(GuestBytes<'_>) -> Option<u32>) -> usize {
+        let (mut done, mut count) = ([(Head::default(), 0); PLAIN_BATCH], 0);
+        for (entry, (head, room)) in done.iter_mut().zip(self.window.plain_writable()) {
+            let Some(written) = write(room) else { break };
+            *entry = (head, written);
+            count += 1;
+        }
+        self.window.take(count);
+        self.complete_all(done[..count].iter().copied());
+        count
+    }
+
+    #[inline(always)]
+    fn complete_all(&mut self, chains: impl Iterator<Item = (Head, u32)>) {
         match &mut self.ring {
-            Ring::Split(ring) => ring.complete(head, written),
-            Ring::Packed(ring) => ring.complete(head, written),
+            Ring::Split(ring) => ring.complete(chains),
+            Ring::Packed(ring) => ring.complete(chains),
         }
     }
 
@@ -96,12 +118,12 @@ impl Queue {
         let Some(last) = heads.clone().next_back() else { return };
         match &mut self.ring {
             Ring::Split(ring) if self.in_order => ring.complete_batch(last, heads.len()),
-            Ring::Split(ring) => heads.for_each(|head| ring.complete(head, 0)),
+            Ring::Split(ring) => ring.complete(heads.map(|head| (head, 0))),
             Ring::Packed(ring) if self.in_order => {
                 let ring_entries = heads.map(|head| head.ring_entries).sum();
-                ring.complete(Head { ring_entries, ..last }, 0);
+                ring.complete(std::iter::once((Head { ring_entries, ..last }, 0)));
             }
-            Ring::Packed(ring) => heads.for_each(|head| ring.complete(head, 0)),
+            Ring::Packed(ring) => ring.complete(heads.map(|head| (head, 0))),
         }
     }
 

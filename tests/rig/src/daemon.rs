@@ -41,7 +41,12 @@ impl Daemon {
 
     /// The output of `gangway stats`.
     pub fn stats(&self, flags: &str) -> String {
-        run(command(&self.binary, &format!("stats --control control.sock {flags}"))
+        self.control("stats", flags)
+    }
+
+    /// The output of a command that talks to the control socket.
+    pub fn control(&self, verb: &str, arguments: &str) -> String {
+        run(command(&self.binary, &format!("{verb} --control control.sock {arguments}"))
             .current_dir(&self.directory))
     }
 

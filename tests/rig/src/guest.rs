@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::{Process, command};
+use crate::{Firmware, Process, command};
 
 const DONE: &str = "@done ";
 const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
 
+pub(crate) const PARAMETERS: &str = "console=ttyS0 quiet no_timer_check";
 /// Arguments for QEMU, and parameters for the kernel.
-const WHOLE_MEMORY: (&str, &str) = (
+pub(crate) const WHOLE_MEMORY: (&str, &str) = (
     "-m 768M -object memory-backend-memfd,id=ram,size=768M,share=on -machine memory-backend=ram",
     "swiotlb=force",
 );
@@ -24,7 +25,7 @@ const SPLIT_MEMORY: (&str, &str) = (
 
 #[derive(Clone, Copy)]
 pub enum Image {
-    /// Debian's kernel, with busybox and fio.
+    /// Debian's kernel, with busybox, fio, and tools for a database on an encrypted disk.
     Stock,
     /// This and the rest also have the tools that the tests of the kernel patches use.
     StockWithTools,
@@ -34,7 +35,7 @@ pub enum Image {
 }
 
 impl Image {
-    fn kernel_and_initramfs(self) -> [PathBuf; 2] {
+    pub(crate) fn kernel_and_initramfs(self) -> [PathBuf; 2] {
         let (directory, kernel) = match self {
             Self::Stock => ("guest", "vmlinuz"),
             Self::StockWithTools => ("guest/series", "vmlinuz"),
@@ -67,6 +68,8 @@ pub struct GuestConfig<'a> {
     pub parameters: &'a str,
     /// Lets the daemon see only the memory that a confidential guest shares. Takes a patched kernel.
     pub split_memory: bool,
+    /// Boots from the first disk, and not from `image`.
+    pub firmware: Option<Firmware>,
 }
 
 impl GuestConfig<'_> {
@@ -81,6 +84,7 @@ impl GuestConfig<'_> {
         image: Image::Stock,
         parameters: "",
         split_memory: false,
+        firmware: None,
     };
 }
 
@@ -211,6 +215,9 @@ fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Proce
             " -chardev socket,id=disk{index},path={socket} \
              -device vhost-user-blk-pci,chardev=disk{index},{confidential}"
         );
+        if let (0, Some(firmware)) = (index, config.firmware) {
+            arguments += &format!(",bootindex=0 {}", firmware.arguments());
+        }
     }
     if let Some(socket) = config.net {
         arguments += &format!(
@@ -221,11 +228,10 @@ fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Proce
         );
     }
     let mut qemu = command("qemu-system-x86_64", &arguments);
-    let [kernel, initramfs] = config.image.kernel_and_initramfs();
-    qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs).arg("-append");
-    qemu.arg(format!(
-        "console=ttyS0 quiet no_timer_check {memory_parameters} {}",
-        config.parameters
-    ));
+    if config.firmware.is_none() {
+        let [kernel, initramfs] = config.image.kernel_and_initramfs();
+        qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs).arg("-append");
+        qemu.arg(format!("{PARAMETERS} {memory_parameters} {}", config.parameters));
+    }
     Process::spawn(qemu, directory, &format!("guest-{}", config.number))
 }

@@ -2,6 +2,7 @@
 //!
 //! Whatever goes wrong here is a panic that says what, with the log of the process at fault.
 
+mod boot_disk;
 mod daemon;
 pub mod frames;
 mod guest;
@@ -12,6 +13,7 @@ pub mod nic;
 mod process;
 mod testpmd;
 
+pub use boot_disk::{Firmware, make_boot_disk};
 pub use daemon::Daemon;
 pub use guest::{Guest, GuestConfig, Image, accelerator};
 pub use libblkio::{BlkClient, BlkRequest};

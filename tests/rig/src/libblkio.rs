@@ -22,6 +22,11 @@ pub enum BlkRequest<'a> {
         offset: u64,
         parts: &'a [Range<usize>],
     },
+    WriteZeroes {
+        offset: u64,
+        len: u64,
+        unmap: bool,
+    },
     Flush,
 }
 
@@ -43,9 +48,21 @@ pub struct BlkClient {
 
 impl BlkClient {
     pub fn connect(socket: &Path, queues: i32, slots: usize, slot_len: usize) -> Self {
+        Self::start("virtio-blk-vhost-user", socket, queues, slots, slot_len)
+    }
+
+    /// Uses a file through io_uring and O_DIRECT, with no back end between.
+    pub fn open_direct(file: &Path, slots: usize, slot_len: usize) -> Self {
+        Self::start("io_uring", file, 1, slots, slot_len)
+    }
+
+    fn start(driver: &str, path: &Path, queues: i32, slots: usize, slot_len: usize) -> Self {
         let connect = || {
-            let mut device = Blkio::new("virtio-blk-vhost-user")?;
-            device.set_str("path", &socket.to_string_lossy())?;
+            let mut device = Blkio::new(driver)?;
+            device.set_str("path", &path.to_string_lossy())?;
+            if driver == "io_uring" {
+                device.set_bool("direct", true)?;
+            }
             device.connect()?;
             device.set_i32("num-queues", queues)?;
             let queues = device.start()?.queues;
@@ -54,8 +71,7 @@ impl BlkClient {
             let slots = (0..slots).map(|_| Slot { iovecs: Vec::new(), busy: false }).collect();
             blkio::Result::Ok(Self { queues, slots, slot_len, buffers, device })
         };
-        connect()
-            .unwrap_or_else(|error| panic!("libblkio cannot use {}: {error}", socket.display()))
+        connect().unwrap_or_else(|error| panic!("libblkio cannot use {}: {error}", path.display()))
     }
 
     pub fn capacity(&self) -> u64 {
@@ -89,6 +105,10 @@ impl BlkClient {
             }
             BlkRequest::Write { offset, .. } => {
                 self.queues[index].writev(offset, iovecs.as_ptr(), count, slot, flags)
+            }
+            BlkRequest::WriteZeroes { offset, len, unmap } => {
+                let flags = if unmap { flags } else { ReqFlags::NO_UNMAP };
+                self.queues[index].write_zeroes(offset, len, slot, flags)
             }
             BlkRequest::Flush => self.queues[index].flush(slot, flags),
         }

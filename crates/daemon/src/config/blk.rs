@@ -1,19 +1,28 @@
 //! The keys of a disk.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use gangway_blk_backend::SERIAL_LEN;
+use gangway_blk_backend::{BlkOptions, ImageOptions, SERIAL_LEN};
 
 use super::endpoint::{EndpointSpec, MAX_VIRTQUEUES};
-use super::spec::{Fields, number_in, on_off, size};
+use super::spec::{Fields, count, number_in, on_off, size};
 
 /// With its header and status, such a request fills QEMU's default ring.
 const DEFAULT_SEG_MAX: u32 = 126;
 
 #[derive(Clone)]
+pub struct ImageSpec {
+    pub path: PathBuf,
+    pub options: ImageOptions,
+    /// The operator vouches that the image is raw, whatever it looks like.
+    pub is_raw: bool,
+}
+
+#[derive(Clone)]
 pub enum StoreSpec {
-    Image { path: PathBuf, direct: Option<bool> },
+    Image(ImageSpec),
     Null { len: u64 },
 }
 
@@ -21,11 +30,7 @@ pub enum StoreSpec {
 pub struct BlkSpec {
     pub endpoint: EndpointSpec,
     pub store: StoreSpec,
-    pub read_only: bool,
-    pub queues: u16,
-    pub serial: String,
-    pub seg_max: u32,
-    pub size_max: Option<u32>,
+    pub options: BlkOptions,
 }
 
 impl FromStr for BlkSpec {
@@ -37,33 +42,66 @@ impl FromStr for BlkSpec {
         let path = fields.take("path")?;
         let null = fields.take_with("null", size)?;
         let direct = fields.take_with("direct", on_off)?;
-        let read_only = fields.take_with("readonly", on_off)?.unwrap_or(false);
-        // QEMU's default is one for each vCPU.
-        let queues =
-            fields.take_with("queues", number_in(1..=MAX_VIRTQUEUES))?.unwrap_or(MAX_VIRTQUEUES);
-        let serial = fields.take_with("serial", |text| match text.len() {
-            ..=SERIAL_LEN => Ok(text.to_owned()),
-            _ => Err(format!("expected at most {SERIAL_LEN} bytes")),
+        let lock = fields.take_with("lock", on_off)?;
+        let format = fields.take_with("format", |text| match text {
+            "raw" => Ok(()),
+            _ => Err("only raw images are served"),
         })?;
-        let seg_max = fields.take_with("seg-max", number_in(1..=1024))?.unwrap_or(DEFAULT_SEG_MAX);
-        let size_max = fields.take_with("size-max", |text| match size(text)? {
-            ..4096 => Err("expected at least 4K"),
-            // libblkio multiplies the two into an `i32`.
-            bytes if bytes > i32::MAX as u64 / u64::from(seg_max) => {
-                Err("times seg-max, it must stay under 2G")
-            }
-            bytes => Ok(bytes as u32),
-        })?;
+        let name = endpoint.as_ref().map_or("", |endpoint| &endpoint.name);
+        let options = take_options(&mut fields, name)?;
         fields.finish()?;
 
         let endpoint = endpoint?;
+        let BlkOptions { read_only, block_len, .. } = options;
         let store = match (path, null) {
-            (Some(path), None) => StoreSpec::Image { path, direct },
-            (None, Some(len)) if direct.is_none() => StoreSpec::Null { len },
-            (None, Some(_)) => return Err("direct= goes with path=, not null=".into()),
+            (Some(path), None) => StoreSpec::Image(ImageSpec {
+                path,
+                options: ImageOptions { direct, read_only, lock: lock.unwrap_or(true), block_len },
+                is_raw: format.is_some(),
+            }),
+            (None, Some(_)) if direct.or(lock).is_some() || format.is_some() => {
+                return Err("direct=, lock= and format= go with path=, not null=".into());
+            }
+            (None, Some(len)) if len < block_len.into() => {
+                return Err("null= is smaller than block-size=".into());
+            }
+            (None, Some(len)) => StoreSpec::Null { len },
             _ => return Err("give either path= or null=".into()),
         };
-        let serial = serial.unwrap_or_else(|| endpoint.name.clone());
-        Ok(Self { endpoint, store, read_only, queues, serial, seg_max, size_max })
+        Ok(Self { endpoint, store, options })
     }
+}
+
+fn take_options(fields: &mut Fields, name: &str) -> Result<BlkOptions, String> {
+    let serial = fields.take_with("serial", |text| match text.len() {
+        ..=SERIAL_LEN => Ok(text.to_owned()),
+        _ => Err(format!("expected at most {SERIAL_LEN} bytes")),
+    })?;
+    let block_len = fields.take_with("block-size", |text| match size(text) {
+        Ok(len @ (512 | 1024 | 2048 | 4096)) => Ok(len as u32),
+        _ => Err("expected 512, 1K, 2K or 4K"),
+    })?;
+    let seg_max = fields.take_with("seg-max", number_in(1..=1024))?.unwrap_or(DEFAULT_SEG_MAX);
+    let size_max = fields.take_with("size-max", |text| match size(text)? {
+        ..4096 => Err("expected at least 4K"),
+        // libblkio multiplies the two into an `i32`.
+        bytes if bytes > i32::MAX as u64 / u64::from(seg_max) => {
+            Err("times seg-max, it must stay under 2G")
+        }
+        bytes => Ok(bytes as u32),
+    })?;
+    Ok(BlkOptions {
+        serial: serial.unwrap_or_else(|| name.to_owned()),
+        read_only: fields.take_with("readonly", on_off)?.unwrap_or(false),
+        discard: fields.take_with("discard", on_off)?.unwrap_or(true),
+        block_len: block_len.unwrap_or(512),
+        // QEMU's default is one for each vCPU.
+        queues: fields
+            .take_with("queues", number_in(1..=MAX_VIRTQUEUES))?
+            .unwrap_or(MAX_VIRTQUEUES),
+        seg_max,
+        size_max,
+        iops: fields.take_with("iops", count)?,
+        bandwidth: fields.take_with("bandwidth", size)?.and_then(NonZeroU64::new),
+    })
 }

@@ -10,17 +10,18 @@ use std::hash::Hash;
 use std::path::PathBuf;
 
 use anyhow::bail;
-pub use blk::{BlkSpec, StoreSpec};
+pub use blk::{BlkSpec, ImageSpec, StoreSpec};
 pub use endpoint::{EndpointSpec, Mode};
 pub use net::{NetSpec, UplinkKind, UplinkSpec};
 use spec::CpuList;
+pub use spec::size;
 
 #[derive(clap::Args)]
 pub struct Config {
     /// The CPUs to poll on, one thread each, like 2,4-7 [default: the last one]
     #[arg(long, value_name = "LIST")]
     pub poll_cpus: Option<CpuList>,
-    /// Listen here for `gangway stats`
+    /// Listen here for `gangway stats` and `gangway resize`
     #[arg(long, value_name = "SOCKET")]
     pub control: Option<PathBuf>,
     /// Serve a disk

@@ -1,5 +1,6 @@
 //! The virtio-net device: a switch port with pairs of receive and transmit queues.
 
+pub(crate) mod express;
 mod receive;
 mod rx_queue;
 mod rx_ring;

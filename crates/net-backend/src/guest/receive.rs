@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use gangway_reassembly::flow_hash;
 use gangway_session::Virtqueue;
+use gangway_vring::Queue;
 
 use super::rx_queue::RxQueue;
 use super::shared::{QueueState, Shared};
@@ -115,6 +116,14 @@ impl Receiver {
             [] => None,
             [only] => Some(only),
             ref several => Some(several[flow_hash(frame.head) as usize % several.len()]),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn open_ring(&mut self) -> Option<&mut Queue> {
+        match *self.targets {
+            [Target::Here { position }] => self.queues.get_mut(position)?.0.open_ring(),
+            _ => None,
         }
     }
 

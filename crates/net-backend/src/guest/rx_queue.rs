@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use gangway_reassembly::{Coalescer, Output, Rules, Verdict};
 use gangway_session::{Features, Virtqueue};
+use gangway_vring::Queue;
 
 use super::rx_ring::RxRing;
 use super::shared::QueueState;
@@ -79,6 +80,12 @@ impl RxQueue {
             return;
         }
         self.ring.deliver(frame, tally);
+    }
+
+    #[inline(always)]
+    pub(super) fn open_ring(&mut self) -> Option<&mut Queue> {
+        let is_direct = self.coalescer.is_none() && self.ring.waiting_frames() == 0;
+        Some(&mut self.ring.queue.as_mut().filter(|queue| is_direct && !queue.is_broken())?.ring)
     }
 
     /// Delivers what is due or has waited, and shows the guest all that is new.

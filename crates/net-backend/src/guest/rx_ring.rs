@@ -14,6 +14,8 @@ use crate::header::{self, HEADER_LEN, RECEIVE_FEATURES};
 const BATCH: usize = 32;
 /// Waiting frames delivered in a turn.
 const DRAIN_BATCH: usize = 64;
+/// For a longer frame, the CPU's own prefetcher does better.
+const MAX_PREFETCH_LEN: usize = 256;
 const MAX_BACKLOG: usize = 1024;
 
 enum Failure {
@@ -54,13 +56,13 @@ impl RxRing {
 
     pub(super) fn has_buffers(&mut self) -> bool {
         let Some(queue) = &mut self.queue else { return false };
-        self.starved &= refill(queue) == 0;
+        self.starved &= refill(queue, 0) == 0;
         !queue.ring.window().is_empty()
     }
 
     #[inline]
     pub(super) fn deliver(&mut self, frame: &Frame<'_>, tally: &mut Tally) {
-        if !self.capabilities.cover(frame.offload) {
+        if !self.capabilities.cover(&frame.offload) {
             let mut finisher = std::mem::take(&mut self.finisher);
             finisher.finish(frame, tally, |frame, tally| self.enqueue(frame, tally));
             self.finisher = finisher;
@@ -89,7 +91,7 @@ impl RxRing {
     pub(super) fn drain(&mut self, tally: &mut Tally) -> bool {
         let waiting = self.backlog.len();
         if waiting == 0
-            || self.starved && self.queue.as_mut().is_none_or(|queue| refill(queue) == 0)
+            || self.starved && self.queue.as_mut().is_none_or(|queue| refill(queue, 0) == 0)
         {
             return false;
         }
@@ -161,7 +163,7 @@ fn write_gathered(
 
 #[inline(always)]
 fn copy(frame: &Frame<'_>, mut room: GuestBytes<'_>, buffers: u16) {
-    room.refresh(&header::encode(frame.offload, buffers));
+    room.refresh(&header::encode(&frame.offload, buffers));
     frame.write_to(&mut room);
 }
 
@@ -184,7 +186,7 @@ fn gather(queue: &mut Virtqueue, mergeable: bool, len: usize) -> Result<usize, F
                 room += capacity;
             }
             Some(_) => queue.fail("a receive buffer is read-only, or smaller than a header"),
-            None if refill(queue) > 0 => {}
+            None if refill(queue, len) > 0 => {}
             None if queue.ring.window_is_full() => return Err(Failure::Unfit),
             None => return Err(Failure::Starved),
         }
@@ -192,13 +194,15 @@ fn gather(queue: &mut Virtqueue, mergeable: bool, len: usize) -> Result<usize, F
     Ok(count)
 }
 
-/// Checks more buffers into the window, and returns how many.
-fn refill(queue: &mut Virtqueue) -> usize {
+/// Checks more buffers into the window, and returns how many. The next frames are probably about
+/// `len` long, like the one at hand.
+fn refill(queue: &mut Virtqueue, len: usize) -> usize {
     let known = queue.ring.window().len();
     let added = queue.fill(BATCH);
+    let end = if len <= MAX_PREFETCH_LEN { len.max(HEADER_LEN + 1) } else { HEADER_LEN + 1 };
     for chain in queue.ring.window().chains(known) {
         chain.writable.prefetch(1);
-        chain.writable.prefetch_for_writing(HEADER_LEN);
+        chain.writable.prefetch_for_writing(HEADER_LEN..end);
     }
     added
 }

@@ -23,7 +23,7 @@ pub(super) struct TxQueue {
 impl Task for TxQueue {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         // An earlier turn may have left chains that it checked and did not take.
-        if self.source.is_paused(cx.now)
+        if self.source.pause.lasts(cx.now)
             || self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0
         {
             return false;
@@ -36,12 +36,12 @@ impl Task for TxQueue {
         let Some(mut ingress) = self.source.begin(cx) else { return true };
         let mut private = [0; HEADER_LEN + HEAD_LEN];
         let mut taken = 0;
-        for Chain { readable: mut rest, .. } in window.chains(0) {
+        while let Some(Chain { readable: mut rest, .. }) = window.chain(taken) {
             let head = &mut private[..rest.len().min(HEADER_LEN + HEAD_LEN)];
             rest.read(head);
             let tail = if rest.is_empty() { Tail::None } else { Tail::Guest(&rest) };
             let mut frame =
-                Frame::parse(head, tail).filter(|frame| self.capabilities.cover(frame.offload));
+                Frame::parse(head, tail).filter(|frame| self.capabilities.cover(&frame.offload));
             // Only a device may vouch for a checksum.
             if let Some(Frame { offload, .. }) = &mut frame
                 && offload.checksum == Checksum::Valid
@@ -52,6 +52,7 @@ impl Task for TxQueue {
             if !ingress.take(frame.as_ref()) {
                 break;
             }
+            taken += ingress.take_run(window, taken);
         }
         self.queue.ring.complete_read(taken);
         ingress.finish();
@@ -60,11 +61,11 @@ impl Task for TxQueue {
     }
 
     fn park(&mut self) -> bool {
-        self.source.resume_at.is_some() || self.queue.park()
+        self.source.pause.end().is_some() || self.queue.park()
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.source.resume_at
+        self.source.pause.end()
     }
 
     fn unpark(&mut self) {

@@ -38,7 +38,7 @@ impl<W: Wire> Reader<W> {
 
 impl<W: Wire> Task for Reader<W> {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
-        if self.source.is_paused(cx.now) || !self.readable {
+        if self.source.pause.lasts(cx.now) || !self.readable {
             return false;
         }
         if let Some(mut ingress) = self.source.begin(cx) {
@@ -49,11 +49,11 @@ impl<W: Wire> Task for Reader<W> {
     }
 
     fn park(&mut self) -> bool {
-        self.source.resume_at.is_some() || !self.readable
+        self.source.pause.end().is_some() || !self.readable
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.source.resume_at
+        self.source.pause.end()
     }
 
     fn unpark(&mut self) {}

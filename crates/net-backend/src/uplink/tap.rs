@@ -11,7 +11,7 @@ use std::sync::Arc;
 use gangway_reassembly::Capabilities;
 use libc::{c_int, c_uint};
 
-use super::interface::{Interface, InterfaceError, check};
+use super::interface::{Interface, InterfaceError, check, while_busy};
 use crate::header::HEADER_LEN;
 
 /// The kernel allows 256, and we take two for each poller.
@@ -52,12 +52,13 @@ pub(super) struct Tap {
 
 /// Attaches to the TAP `name`. If there is none, makes one that is up and lasts while it is open.
 pub(super) fn open(name: &str, pollers: usize) -> Result<Tap, TapError> {
-    open_queues(name, pollers).map_err(|cause| TapError { name: name.to_owned(), cause })
+    while_busy(|| open_queues(name, pollers), |cause| matches!(cause, Cause::Busy))
+        .map_err(|cause| TapError { name: name.to_owned(), cause })
 }
 
 fn open_queues(name: &str, pollers: usize) -> Result<Tap, Cause> {
     let interface = Interface::new(name)?;
-    let existed = interface.index().is_some();
+    let old_index = interface.index();
     // An existing TAP must be asked for as what it is, single-queue or multi-queue.
     let [wanted, other] =
         if pollers > 1 { [MULTI_QUEUE, SINGLE_QUEUE] } else { [SINGLE_QUEUE, MULTI_QUEUE] };
@@ -82,7 +83,7 @@ fn open_queues(name: &str, pollers: usize) -> Result<Tap, Cause> {
     } else {
         writers.push(Arc::clone(&readers[0]));
     }
-    if !existed {
+    if interface.index() != old_index {
         interface.bring_up()?;
     }
     Ok(Tap { readers, writers: writers.into_iter().cycle().take(pollers).collect(), capabilities })

@@ -46,7 +46,7 @@ impl TapWriter {
             Err(Errno::IO | Errno::BADFD) => tally.rx_dropped_offline += 1,
             Err(_) => tally.rx_dropped_unfit += 1,
         };
-        if self.capabilities.cover(frame.offload) {
+        if self.capabilities.cover(&frame.offload) {
             send(frame, tally);
         } else {
             self.finisher.finish(frame, tally, send);
@@ -55,7 +55,7 @@ impl TapWriter {
 }
 
 fn write_frame(file: &File, joined: &mut [u8], frame: &Frame<'_>) -> Result<usize, Errno> {
-    let header = header::encode(frame.offload, 0);
+    let header = header::encode(&frame.offload, 0);
     joined[..HEADER_LEN].copy_from_slice(&header);
     match frame.tail {
         _ if frame.len <= MAX_COPIED_LEN => {}

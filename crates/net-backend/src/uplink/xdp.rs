@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use xdp::nic::NicIndex;
 
 use super::bpf::Redirect;
-use super::interface::{Interface, InterfaceError, make_promiscuous};
+use super::interface::{Interface, InterfaceError, make_promiscuous, while_busy};
 use super::reader::{BATCH, Wire};
 use super::xdp_socket::{MAX_FRAME_LEN, Socket};
 use crate::Tally;
@@ -22,8 +22,6 @@ use crate::port::Egress;
 
 /// An Ethernet header with two tags.
 const LINK_OVERHEAD: usize = ETHERNET_HEADER_LEN + 8;
-/// The kernel frees a queue some time after its last socket is closed.
-const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 /// How soon to look again at a NIC that has sent nothing of what it was given.
 const STALL_PAUSE: Duration = Duration::from_millis(1);
 
@@ -92,26 +90,12 @@ impl Nic {
                 }
             })?;
         let open = |queue| {
-            let socket = bind_patiently(index, queue, mtu + LINK_OVERHEAD)?;
+            let bind = || Socket::bind(index, queue, mtu + LINK_OVERHEAD);
+            let socket = while_busy(bind, |error| error.kind() == io::ErrorKind::ResourceBusy)?;
             redirect.route(queue, &socket.file()).map(|()| socket)
         };
         let sockets = (0..queues).map(open).collect::<io::Result<_>>()?;
         Ok((Self { _redirect: redirect, _promiscuity: make_promiscuous(index)? }, sockets))
-    }
-}
-
-fn bind_patiently(interface: u32, queue: u32, max_frame_len: usize) -> io::Result<Socket> {
-    let start = Instant::now();
-    loop {
-        match Socket::bind(interface, queue, max_frame_len) {
-            Err(error)
-                if error.kind() == io::ErrorKind::ResourceBusy
-                    && start.elapsed() < BUSY_PATIENCE =>
-            {
-                std::thread::sleep(Duration::from_millis(20));
-            }
-            outcome => return outcome,
-        }
     }
 }
 
@@ -145,7 +129,7 @@ impl XdpSockets {
                 tally.rx_dropped_full += 1;
             }
         };
-        if Capabilities::default().cover(frame.offload) {
+        if Capabilities::default().cover(&frame.offload) {
             send(frame, tally);
         } else {
             self.finisher.finish(frame, tally, send);

@@ -64,7 +64,7 @@ fn run((receiver, rules): (Capabilities, Rules), traffic: &[(Segment, u64)]) -> 
     }
     queue.wait(rules.hold.as_micros() as u64);
     for (offload, frame) in &queue.delivered {
-        assert!(receiver.cover(*offload) && frame.len() <= 65535);
+        assert!(receiver.cover(offload) && frame.len() <= 65535);
         match offload.gso {
             Some(gso) => {
                 let payload_len = frame.len() - usize::from(gso.header_len);

@@ -106,9 +106,11 @@ impl SplitRing {
     }
 
     #[inline]
-    pub(crate) fn complete(&mut self, head: Head, written: u32) {
-        self.fields.set_used_element(self.next_used, head.id, written);
-        self.next_used = self.next_used.wrapping_add(1);
+    pub(crate) fn complete(&mut self, chains: impl Iterator<Item = (Head, u32)>) {
+        self.next_used = chains.fold(self.next_used, |position, (head, written)| {
+            self.fields.set_used_element(position, head.id, written);
+            position.wrapping_add(1)
+        });
     }
 
     /// Under IN_ORDER, the last chain's ID stands for a whole batch.

@@ -4,8 +4,9 @@ use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
-use gangway_rig::{BlkClient, BlkRequest, command, run};
+use gangway_rig::{BlkClient, BlkRequest};
 
+use super::serve;
 use crate::support::*;
 
 const SLOTS: usize = 32;
@@ -23,8 +24,8 @@ fn scatter(random: &mut fastrand::Rng, len: usize, grain: usize) -> Vec<Range<us
         .collect()
 }
 
-/// Runs random reads and writes on four queues against a model, each slot in a zone of its own.
-fn exercise(host: &Host, store: &Path) {
+/// Runs random reads, writes and zeroing on four queues against a model, each slot in a zone of its own.
+pub fn exercise(host: &Host, store: &Path) {
     let mut client = BlkClient::connect(&host.path("disk.sock"), 4, SLOTS, 2 * ZONE_LEN);
     assert_eq!(client.capacity(), IMAGE_LEN as u64);
     let (mut model, mut random) = (image(), fastrand::Rng::with_seed(1));
@@ -36,7 +37,11 @@ fn exercise(host: &Host, store: &Path) {
             let (offset, parts) =
                 (at as u64, scatter(&mut random, len, if round % 2 == 0 { 512 } else { 1 }));
             random.fill(&mut client.buffer(slot)[..len + 2048]);
-            if random.bool() {
+            if random.u8(..8) == 0 {
+                model[at..at + len].fill(0);
+                let (len, unmap) = (len as u64, random.bool());
+                client.submit(slot, &BlkRequest::WriteZeroes { offset, len, unmap });
+            } else if random.bool() {
                 model[at..at + len].copy_from_slice(&gather(client.buffer(slot), &parts));
                 client.submit(slot, &BlkRequest::Write { offset, parts: &parts });
             } else {
@@ -62,7 +67,7 @@ fn gather(buffer: &[u8], parts: &[Range<usize>]) -> Vec<u8> {
     parts.iter().map(|part| &buffer[part.clone()]).collect::<Vec<_>>().concat()
 }
 
-fn is_open_direct(host: &Host, store: &Path) -> bool {
+pub fn is_open_direct(host: &Host, store: &Path) -> bool {
     let mut fds = fs::read_dir(host.proc("fd")).unwrap().map(Result::unwrap);
     let fd = fds.find(|fd| fs::read_link(fd.path()).is_ok_and(|target| target == store)).unwrap();
     let info = fs::read_to_string(host.proc("fdinfo").join(fd.file_name())).unwrap();
@@ -72,11 +77,9 @@ fn is_open_direct(host: &Host, store: &Path) -> bool {
 
 #[test]
 fn files_keep_their_data() {
-    for (parent, option, direct) in [
-        ("/dev/shm", "", false),
-        ("/var/tmp", ",direct=off", false),
-        ("/var/tmp", ",direct=on", true),
-    ] {
+    for (parent, option, direct) in
+        [("/dev/shm", "", false), ("/var/tmp", ",direct=off", false), ("/var/tmp", "", true)]
+    {
         let host = Host::start_in(
             scratch_in(parent),
             &format!("--blk socket=disk.sock,path=disk.img{option}"),
@@ -86,33 +89,13 @@ fn files_keep_their_data() {
     }
 }
 
-struct LoopDevice(String);
-
-impl Drop for LoopDevice {
-    fn drop(&mut self) {
-        run(command("losetup", "--detach").arg(&self.0));
-    }
-}
-
 #[test]
 fn block_devices_keep_their_data() {
-    for (sector, direct) in [(512, true), (4096, false)] {
+    for (sector_len, option) in [(512, ""), (4096, ""), (4096, ",direct=off")] {
         let backing = scratch();
-        let device = LoopDevice(run(command(
-            "losetup",
-            &format!("--find --show --sector-size {sector} disk.img"),
-        )
-        .current_dir(&backing)));
-        let spec = format!("--blk socket=disk.sock,path={}", device.0);
-        if !direct {
-            assert_refused(
-                backing.path(),
-                &format!("serve {spec},direct=on"),
-                "blocks of 4096 bytes",
-            );
-        }
-        let host = Host::start(&spec);
-        assert_eq!(is_open_direct(&host, Path::new(&device.0)), direct);
-        exercise(&host, Path::new(&device.0));
+        let device = LoopDevice::new(&backing.path().join("disk.img"), sector_len);
+        let host = serve(&device.0, option);
+        assert_eq!(is_open_direct(&host, &device.0), option.is_empty());
+        exercise(&host, &device.0);
     }
 }

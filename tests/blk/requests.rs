@@ -6,19 +6,8 @@ use gangway_pmd::Buffer;
 use gangway_rig::{PATIENCE, random_bytes};
 use virtio_bindings::virtio_blk::*;
 
+use super::{SECTORS, each_engine};
 use crate::support::*;
-
-const SECTORS: u64 = IMAGE_LEN as u64 / 512;
-
-/// A daemon for each way of doing I/O: inline, cached and direct.
-fn each_engine(check: impl Fn(&Host)) {
-    for (parent, direct) in [("/dev/shm", "off"), ("/var/tmp", "off"), ("/var/tmp", "on")] {
-        check(&Host::start_in(
-            scratch_in(parent),
-            &format!("--blk socket=disk.sock,path=disk.img,direct={direct}"),
-        ));
-    }
-}
 
 #[test]
 fn the_configuration_describes_the_disk() {
@@ -76,7 +65,10 @@ fn a_read_only_disk_refuses_writes() {
     let host = Host::start("--blk socket=disk.sock,path=disk.img,readonly=on");
     let mut disk = Disk::connect_with(&host, "disk.sock", &[VIRTIO_BLK_F_RO], 4, 0);
     assert_eq!(disk.write(0, &[0; 512]), IO_ERROR);
-    assert_eq!(disk.request(VIRTIO_BLK_T_FLUSH, 0, &[], &[]).0, OK);
+    for kind in [VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_WRITE_ZEROES] {
+        assert_eq!(disk.erase(kind, 0, 8, 0), IO_ERROR);
+    }
+    assert_eq!(disk.flush(), OK);
     assert_eq!(disk.read(0, 512).unwrap(), image()[..512]);
 }
 

@@ -1,0 +1,164 @@
+//! A request's way through the store: its claim, its calls, and its sync.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use gangway_poll::{Call, Start, Transfer};
+use rustix::io::Errno;
+
+use crate::claims::ClaimId;
+use crate::cursor::{Cursor, Method};
+use crate::request::{Kind, Work};
+use crate::syncs::{SyncTicket, SyncTurn};
+use crate::{Image, Tally};
+
+pub(crate) enum Next {
+    /// Make this call on the poller's thread.
+    Inline(Call),
+    Submit(Call, Start),
+    /// Ask again once the waker has been used.
+    Wait,
+    Done(Result<(), Errno>),
+}
+
+enum Stage {
+    Claiming(ClaimId),
+    Calling,
+    Syncing(SyncTicket),
+    Done(Result<(), Errno>),
+}
+
+pub(crate) struct Job {
+    stage: Stage,
+    cursor: Cursor,
+    claim: Option<ClaimId>,
+    must_sync: bool,
+    /// The last call, and where it began.
+    call: (Call, Start),
+    /// A call has been refused for having to wait.
+    needs_helper: bool,
+}
+
+impl Job {
+    /// With `durable`, a change to the image counts as done only after a sync.
+    #[inline]
+    pub(crate) fn new(work: &Work, durable: bool, image: &Image) -> Self {
+        let method = match work.kind {
+            Kind::Read | Kind::Flush => Method::Read,
+            Kind::Write => Method::Write,
+            Kind::Zero { unmap: true } => Method::PunchHole,
+            Kind::Zero { unmap: false } => Method::ZeroRange,
+            Kind::Discard if image.geometry.is_device => Method::Discard,
+            Kind::Discard => Method::DiscardByHole,
+        };
+        let claim = (image.geometry.coarse_block_len())
+            .filter(|_| method != Method::Read)
+            .map(|block_len| image.claims.make(work.bytes.clone(), block_len));
+        Self {
+            stage: claim.map_or(Stage::Calling, Stage::Claiming),
+            cursor: Cursor::new(method, work.bytes.clone(), image.tail()),
+            claim,
+            must_sync: match work.kind {
+                Kind::Read | Kind::Discard => false,
+                Kind::Write | Kind::Zero { .. } => durable,
+                Kind::Flush => !image.read_only,
+            },
+            call: (Call::Sync, Start::OnPoller),
+            needs_helper: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn next(&mut self, transfer: &mut Transfer, image: &Image, waker: &Waker) -> Next {
+        loop {
+            match self.stage {
+                Stage::Claiming(id) if !image.claims.is_granted(id, waker) => return Next::Wait,
+                Stage::Claiming(_) => self.stage = Stage::Calling,
+                Stage::Calling => match self.cursor.next_call(transfer, &image.geometry) {
+                    Some(call) => return self.route(call, transfer, image),
+                    None => self.end_calls(Ok(()), image),
+                },
+                Stage::Syncing(ticket) => match image.syncs.ask(ticket, waker) {
+                    SyncTurn::Lead => return self.route(Call::Sync, transfer, image),
+                    SyncTurn::Wait => return Next::Wait,
+                    SyncTurn::Done(outcome) => return Next::Done(outcome),
+                },
+                Stage::Done(outcome) => return Next::Done(outcome),
+            }
+        }
+    }
+
+    /// io_uring's first attempt at a call is meant not to wait. But a file system can wait in it all
+    /// the same: for its journal, its metadata, or room in its device's queue.
+    #[inline]
+    fn route(&mut self, call: Call, transfer: &mut Transfer, image: &Image) -> Next {
+        let in_tail = call != Call::Sync && self.cursor.is_in_tail();
+        transfer.use_file(image.file(in_tail));
+        let store = &image.geometry;
+        let start = match call {
+            _ if store.in_memory => {
+                self.call = (call, Start::OnPoller);
+                return Next::Inline(call);
+            }
+            _ if store.on_fuse => Start::OnThread,
+            _ if self.needs_helper => Start::OnHelper,
+            Call::Read { .. } | Call::Write { .. } if store.is_device && store.direct.is_some() => {
+                Start::OnPoller
+            }
+            // Even a read that only looks in the cache starts read-ahead when it misses.
+            Call::Read { .. } if store.direct.is_none() && image.awaited.load(Relaxed) == 0 => {
+                Start::IfCached
+            }
+            _ => Start::OnHelper,
+        };
+        self.call = (call, start);
+        if self.awaits_device() {
+            image.awaited.fetch_add(1, Relaxed);
+        }
+        Next::Submit(call, start)
+    }
+
+    #[inline]
+    fn awaits_device(&self) -> bool {
+        self.call.1 == Start::OnHelper && (self.needs_helper || self.call.0 == Call::Sync)
+    }
+
+    /// Takes in the result of the last call.
+    #[inline]
+    pub(crate) fn record(
+        &mut self,
+        result: Result<usize, Errno>,
+        transfer: &mut Transfer,
+        image: &Image,
+        tally: &mut Tally,
+    ) {
+        if self.awaits_device() {
+            image.awaited.fetch_sub(1, Relaxed);
+        }
+        match (self.call, result) {
+            ((Call::Sync, _), _) => {
+                tally.syncs += 1;
+                image.syncs.finish(result.map(drop));
+            }
+            (_, Err(Errno::INTR)) => {}
+            ((_, Start::IfCached), Err(Errno::OPNOTSUPP)) => self.needs_helper = true,
+            (_, Err(Errno::AGAIN)) if !self.needs_helper => self.needs_helper = true,
+            ((call, _), _) => {
+                if let Err(error) = self.cursor.record(call, result, transfer) {
+                    self.end_calls(Err(error), image);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn end_calls(&mut self, outcome: Result<(), Errno>, image: &Image) {
+        if let Some(id) = self.claim.take() {
+            image.claims.release(id);
+        }
+        self.stage = match outcome {
+            Ok(()) if self.must_sync => Stage::Syncing(image.syncs.ticket()),
+            _ => Stage::Done(outcome),
+        };
+    }
+}

@@ -1,0 +1,94 @@
+//! A queue's requests in flight. All queues of a disk draw on one allowance of them, because each
+//! can take a buffer and one of the kernel's helper threads.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use gangway_poll::Transfer;
+use gangway_vring::{GuestBytes, Head, Lease};
+use slab::Slab;
+
+use crate::Image;
+use crate::job::Job;
+use crate::request::Work;
+
+const MAX_FOR_QUEUE: usize = 256;
+/// Beyond this, a queue may still have one, so that its own completion is what it waits for.
+const MAX_FOR_DISK: usize = 2 * MAX_FOR_QUEUE;
+
+pub(crate) struct Slot {
+    pub(crate) head: Head,
+    pub(crate) work: Work,
+    pub(crate) job: Job,
+    pub(crate) status: Lease,
+}
+
+pub(crate) struct Slots {
+    /// Keyed by the tags of the transfers.
+    pub(crate) all: Slab<Slot>,
+    #[expect(clippy::vec_box, reason = "the kernel needs a transfer to stay in one place")]
+    spare: Vec<Box<Transfer>>,
+    /// The slots of all the disk's queues.
+    of_disk: Arc<AtomicUsize>,
+}
+
+impl Slots {
+    pub(crate) fn new(of_disk: Arc<AtomicUsize>) -> Self {
+        Self { all: Slab::new(), spare: Vec::new(), of_disk }
+    }
+
+    pub(crate) fn are_idle(&self) -> bool {
+        self.all.len() == self.spare.len()
+    }
+
+    #[inline]
+    pub(crate) fn have_room(&self) -> bool {
+        !self.spare.is_empty()
+            || self.all.is_empty()
+            || self.all.len() < MAX_FOR_QUEUE && self.of_disk.load(Relaxed) < MAX_FOR_DISK
+    }
+
+    #[inline]
+    pub(crate) fn occupy(
+        &mut self,
+        (head, work, job): (Head, Work, Job),
+        status: GuestBytes<'_>,
+        image: &Image,
+    ) -> Box<Transfer> {
+        let transfer = match self.spare.pop() {
+            Some(transfer) => {
+                let slot = &mut self.all[transfer.tag];
+                (slot.head, slot.work, slot.job) = (head, work, job);
+                transfer
+            }
+            None => {
+                self.of_disk.fetch_add(1, Relaxed);
+                let tag = self.all.insert(Slot { head, work, job, status: Lease::default() });
+                Transfer::new(Arc::clone(image.file(false)), tag)
+            }
+        };
+        self.all[transfer.tag].status.hold(status);
+        transfer
+    }
+
+    #[inline]
+    pub(crate) fn vacate(&mut self, transfer: Box<Transfer>) {
+        self.spare.push(transfer);
+    }
+
+    /// For an idle moment: frees spare slots until another queue could have all that it may.
+    pub(crate) fn trim(&mut self) {
+        while self.of_disk.load(Relaxed) > MAX_FOR_DISK - MAX_FOR_QUEUE
+            && let Some(transfer) = self.spare.pop()
+        {
+            self.all.remove(transfer.tag);
+            self.of_disk.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        self.of_disk.fetch_sub(self.all.len(), Relaxed);
+    }
+}

@@ -1,0 +1,153 @@
+//! What a disk's data is kept on.
+
+mod format;
+mod geometry;
+mod lock;
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+pub use format::ForeignFormat;
+use gangway_session::Counter;
+pub(crate) use geometry::Geometry;
+
+use crate::claims::Claims;
+use crate::syncs::Syncs;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the image {}: {cause}", path.display())]
+pub struct ImageError {
+    path: PathBuf,
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("it is neither a file nor a block device")]
+    WrongType,
+    #[error("it is smaller than one sector")]
+    TooSmall,
+    #[error("its file system has no direct I/O; set direct=off")]
+    NoDirect,
+    #[error("it is in use, and locked by another device or program")]
+    InUse,
+    #[error("it cannot be locked ({0}); set lock=off")]
+    NoLocks(io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[derive(Clone, Copy)]
+pub struct ImageOptions {
+    /// With no wish, the page cache is bypassed wherever the store allows.
+    pub direct: Option<bool>,
+    pub read_only: bool,
+    pub lock: bool,
+    /// The guest's sector size.
+    pub block_len: u32,
+}
+
+pub enum Store {
+    /// Completes every request and touches no data. `len` is its size at the start.
+    Null {
+        len: u64,
+    },
+    Image(Box<Image>),
+}
+
+/// A raw image or a block device.
+pub struct Image {
+    file: Arc<File>,
+    /// The same file without O_DIRECT, if it can end in the middle of a block.
+    cached: Option<Arc<File>>,
+    len: AtomicU64,
+    pub(crate) geometry: Geometry,
+    pub(crate) read_only: bool,
+    pub(crate) claims: Claims,
+    pub(crate) syncs: Syncs,
+    /// The syncs and the cache misses that are under way.
+    pub(crate) awaited: AtomicUsize,
+    /// What the image looked like when it was opened. Nothing but a message may depend on that.
+    pub resembles: Option<ForeignFormat>,
+}
+
+impl Image {
+    pub fn open(path: &Path, options: ImageOptions) -> Result<Self, ImageError> {
+        Self::try_open(path, options).map_err(|cause| ImageError { path: path.to_owned(), cause })
+    }
+
+    fn try_open(path: &Path, options: ImageOptions) -> Result<Self, Cause> {
+        // Checked first, because opening a FIFO would wait for its other end.
+        let kind = path.metadata()?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            return Err(Cause::WrongType);
+        }
+        let open = |path: &Path| File::options().read(true).write(!options.read_only).open(path);
+        let file = open(path)?;
+        if options.lock {
+            lock::take(&file, options.read_only)?;
+        }
+        let len = (&file).seek(SeekFrom::End(0))?;
+        if len < options.block_len.into() {
+            return Err(Cause::TooSmall);
+        }
+        let resembles = ForeignFormat::guess(&file)?;
+        let geometry = Geometry::set_up(&file, kind.is_block_device(), options.direct)?;
+        let may_have_tail = kind.is_file() && geometry.coarse_block_len().is_some();
+        let again = || open(Path::new(&format!("/proc/self/fd/{}", file.as_raw_fd())));
+        Ok(Self {
+            cached: may_have_tail.then(again).transpose()?.map(Arc::new),
+            file: Arc::new(file),
+            len: len.into(),
+            geometry,
+            read_only: options.read_only,
+            claims: Claims::default(),
+            syncs: Syncs::default(),
+            awaited: 0.into(),
+            resembles,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn file(&self, for_tail: bool) -> &Arc<File> {
+        self.cached.as_ref().filter(|_| for_tail).unwrap_or(&self.file)
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> u64 {
+        self.len.load(Relaxed)
+    }
+
+    /// Where the last whole block of direct I/O ends.
+    #[inline]
+    pub(crate) fn tail(&self) -> u64 {
+        self.geometry.coarse_block_len().map_or(u64::MAX, |block_len| self.len() & !(block_len - 1))
+    }
+
+    /// Asks the store for its size.
+    pub(crate) fn measure(&self) -> io::Result<u64> {
+        (&*self.file).seek(SeekFrom::End(0))
+    }
+
+    /// Grows the file if it is shorter than `len`. No crash may undo that once the guest knows.
+    pub(crate) fn adopt_len(&self, len: u64, present: u64, syncs: &Counter) -> io::Result<()> {
+        if len > present {
+            self.file.set_len(len)?;
+            self.sync(syncs)?;
+        }
+        self.len.store(len, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn sync(&self, count: &Counter) -> io::Result<()> {
+        Ok(self.syncs.run(|| {
+            count.add(1);
+            rustix::fs::fdatasync(&self.file)
+        })?)
+    }
+}
