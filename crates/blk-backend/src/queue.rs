@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use gangway_poll::{Call, Context, Memory, Pause, Task, Transfer};
+use gangway_poll::{Call, Context, Memory, Pause, Start, Task, Transfer};
 use gangway_session::Virtqueue;
 use gangway_vring::GuestBytes;
 use rustix::io::Errno;
@@ -115,13 +115,13 @@ impl RequestQueue {
             let Slot { head, work, job, status } = &mut self.slots.all[transfer.tag];
             match job.next(&mut transfer, image, waker) {
                 Next::Inline(call) => {
-                    bytes += weight(call);
+                    bytes += weight(call, Start::OnPoller);
                     let result = transfer.call_inline(call);
                     job.record(result, &mut transfer, image, &mut self.tally);
                     self.ready.push_front(transfer);
                 }
                 Next::Submit(call, start) => {
-                    bytes += weight(call);
+                    bytes += weight(call, start);
                     cx.submit(transfer, call, start);
                 }
                 Next::Wait => self.waiting.push_back(transfer),
@@ -142,18 +142,18 @@ impl RequestQueue {
     }
 }
 
-/// About how many bytes a call touches.
+/// About how many bytes the poller itself touches for a call.
 #[inline]
-fn weight(call: Call) -> usize {
+fn weight(call: Call, start: Start) -> usize {
+    let is_here = matches!(start, Start::OnPoller | Start::IfCached);
     match call {
         Call::Read { into: memory, .. } | Call::Write { from: memory, .. } => match memory {
-            Memory::Guest { limit } => limit,
+            Memory::Guest { limit } if is_here => limit,
+            Memory::Guest { .. } => 0,
             Memory::Scratch { start, end } => end - start,
         },
-        Call::Allocate { len, .. } | Call::Discard { len, .. } => {
-            len.min(TURN_BYTES as u64) as usize
-        }
-        Call::Sync => 0,
+        Call::Allocate { len, .. } if is_here => len as usize,
+        _ => 0,
     }
 }
 

@@ -35,9 +35,9 @@ impl Pool {
         let affinity = sched_getaffinity(None).map_err(io::Error::from)?;
         let usable: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_set(cpu)).collect();
         let cpus = if cpus.is_empty() { &usable[usable.len() - 1..] } else { cpus };
-        let spare: Vec<usize> = usable.iter().copied().filter(|cpu| !cpus.contains(cpu)).collect();
-        let helper_cpus = if spare.is_empty() { &usable } else { &spare };
-        let pollers = cpus.iter().map(|&cpu| spawn(cpu, helper_cpus.clone()));
+        // A poller makes way for its own helpers, so they need not wait where a vCPU is busy.
+        let spare = usable.iter().copied().filter(|cpu| !cpus.contains(cpu));
+        let pollers = cpus.iter().map(|&cpu| spawn(cpu, spare.clone().chain([cpu]).collect()));
         pollers.collect::<Result<_, _>>().map(Self)
     }
 
@@ -59,7 +59,7 @@ fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
     let (report, started) = mpsc::channel();
     thread::Builder::new().name(format!("poller-{cpu}")).spawn(move || {
         let report = |outcome| report.send(outcome).expect("`spawn` is waiting");
-        match prepare_thread(cpu, &helper_cpus, Callers::new(&helper_cpus, Arc::clone(&doorbell))) {
+        match prepare_thread(cpu, &helper_cpus, Arc::clone(&doorbell)) {
             Ok(reactor) => {
                 report(Ok(()));
                 Worker::run(reactor, &inbox, doorbell);
@@ -73,7 +73,7 @@ fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
 fn prepare_thread(
     cpu: usize,
     helper_cpus: &[usize],
-    callers: Arc<Callers>,
+    doorbell: Arc<Doorbell>,
 ) -> Result<Reactor, StartError> {
     // The kernel decides, not the inherited mask: that leaves out CPUs set aside with `isolcpus`.
     let mut pin = CpuSet::new();
@@ -82,10 +82,11 @@ fn prepare_thread(
     }
     sched_setaffinity(None, &pin).map_err(|_| StartError::UnusableCpu(cpu))?;
 
-    let mut reactor = Reactor::new(callers).map_err(|error| match error.kind() {
+    let callers = Callers::new(helper_cpus, doorbell);
+    let reactor = Reactor::new(callers).map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => StartError::UringForbidden,
         _ => StartError::Uring(error),
     })?;
-    reactor.set_up_helpers(helper_cpus, cpu).map_err(StartError::Uring)?;
+    reactor.set_up_helpers(helper_cpus).map_err(StartError::Uring)?;
     Ok(reactor)
 }

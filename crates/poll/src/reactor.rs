@@ -42,7 +42,6 @@ pub(crate) struct Reactor {
     callers: Arc<Callers>,
     /// Under way, in the ring or with `callers`.
     transfers: usize,
-    helpers_share_cpu: bool,
 }
 
 impl Reactor {
@@ -62,13 +61,11 @@ impl Reactor {
             overflow: VecDeque::new(),
             callers,
             transfers: 0,
-            helpers_share_cpu: false,
         })
     }
 
-    /// The kernel's helper threads would otherwise inherit the poller's pin, and fight it.
-    pub(crate) fn set_up_helpers(&mut self, cpus: &[usize], own_cpu: usize) -> io::Result<()> {
-        self.helpers_share_cpu = cpus.contains(&own_cpu);
+    /// The kernel's helper threads would otherwise inherit the poller's pin, and leave idle CPUs unused.
+    pub(crate) fn set_up_helpers(&self, cpus: &[usize]) -> io::Result<()> {
         // One hung disk would take up all of the default four a CPU. Tasks bound their own calls.
         self.ring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0])?;
         // SAFETY: all zeroes is the empty set.
@@ -83,7 +80,7 @@ impl Reactor {
     /// With nothing else to do, a spinning poller would only keep its own helpers waiting.
     #[inline]
     pub(crate) fn make_way_for_helpers(&self) {
-        if self.helpers_share_cpu && self.transfers > 0 {
+        if self.transfers > 0 {
             std::thread::yield_now();
         }
     }
