@@ -86,23 +86,30 @@ fn start_peer(bench: &Bench, directory: &Path, store: Store, setting: &str) -> P
 /// Compares one disk alone with `busy` disks beside `idle` ones. All are connected, on one poller.
 pub fn many_disks(bench: &Bench, store: Store, busy: usize, idle: usize) -> String {
     let image = TestImage::new(store);
-    let rates = |busy: usize, idle: usize| {
+    let rates = |busy: usize, idle: usize, load: Load| {
         let disks: String =
             (0..busy + idle).map(|number| disk(store, &number.to_string())).collect();
         let _daemon = bench.start_daemon(image.directory(), &disks);
         let connect = |number| {
             let socket = image.directory().join(format!("{number}.sock"));
-            BlkClient::connect(&socket, 1, READS.depth, READS.len)
+            BlkClient::connect(&socket, 1, load.slots(), load.len)
         };
         let mut clients: Vec<_> = (0..busy + idle).map(connect).collect();
-        READS.run(&mut clients[..busy], &image).rates
+        load.run(&mut clients[..busy], &image).rates
     };
     let unfairness = RefCell::new(Vec::new());
     let many = Contender::new(format!("{busy} busy and {idle} idle"), || {
-        let rates = rates(busy, idle);
+        let rates = rates(busy, idle, READS);
         unfairness.borrow_mut().push(Spread::of(&rates).width());
         rates.iter().sum()
     });
-    let table = compare("k IOPS", &[many, Contender::new("one alone", || rates(1, 0)[0])]);
+    let mut contenders = vec![many, Contender::new("one alone", || rates(1, 0, READS)[0])];
+    if busy > 1 {
+        // One disk's buffers stay in the CPU's cache, and those of many cannot.
+        let load = Load { laps: busy, ..READS };
+        let name = "one alone, with as many buffers";
+        contenders.push(Contender::new(name, move || rates(1, 0, load)[0]));
+    }
+    let table = compare("k IOPS", &contenders);
     table + &Spread::of(&unfairness.take()).row("the best served busy disk over the worst", "")
 }

@@ -14,7 +14,7 @@ const IMAGE_LEN: usize = 256 << 20;
 const WARM_UP: Duration = Duration::from_millis(200);
 const MEASURE: Duration = Duration::from_secs(1);
 
-pub const READS: Load = Load { len: 4096, depth: 32, writes: false };
+pub const READS: Load = Load { len: 4096, depth: 32, laps: 1, writes: false };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Store {
@@ -84,6 +84,8 @@ impl TestImage {
 pub struct Load {
     pub len: usize,
     pub depth: usize,
+    /// The client takes turns among this many times `depth` buffers.
+    pub laps: usize,
     pub writes: bool,
 }
 
@@ -96,10 +98,14 @@ pub struct Outcome {
 }
 
 impl Load {
+    pub fn slots(self) -> usize {
+        self.depth * self.laps
+    }
+
     /// Each request must succeed, and the last of each slot is compared with the image.
     pub fn run(self, clients: &mut [BlkClient], image: &TestImage) -> Outcome {
         let (mut random, mut done) = (fastrand::Rng::with_seed(1), Vec::new());
-        let mut offsets = vec![vec![0; self.depth]; clients.len()];
+        let mut offsets = vec![vec![0; self.slots()]; clients.len()];
         let whole = 0..self.len;
         let mut submit = |client: &mut BlkClient, slot: usize| {
             let offset = (random.usize(..IMAGE_LEN / self.len) * self.len) as u64;
@@ -112,8 +118,8 @@ impl Load {
         };
         let pattern = random_bytes(fastrand::u64(..), self.len);
         for (client, offsets) in clients.iter_mut().zip(&mut offsets) {
-            for (slot, offset) in offsets.iter_mut().enumerate() {
-                client.buffer(slot).copy_from_slice(&pattern);
+            (0..self.slots()).for_each(|slot| client.buffer(slot).copy_from_slice(&pattern));
+            for (slot, offset) in offsets.iter_mut().enumerate().take(self.depth) {
                 *offset = submit(client, slot);
             }
         }
@@ -127,6 +133,7 @@ impl Load {
                     client.poll(&mut done);
                     for (slot, errno) in done.drain(..) {
                         assert_eq!(errno, 0, "a request failed");
+                        let slot = (slot + self.depth) % self.slots();
                         offsets[number][slot] = submit(client, slot);
                         counts[number] += 1e-3;
                         any = true;
@@ -144,7 +151,9 @@ impl Load {
         let mut last = Vec::new();
         for (client, offsets) in clients.iter_mut().zip(offsets) {
             client.wait();
-            last.extend((0..self.depth).map(|slot| (offsets[slot], client.buffer(slot).to_vec())));
+            last.extend(
+                (0..self.slots()).map(|slot| (offsets[slot], client.buffer(slot).to_vec())),
+            );
         }
         image.assert_holds(last.iter().map(|(offset, block)| (*offset, &block[..])));
         outcome
