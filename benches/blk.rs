@@ -78,6 +78,8 @@ fn start_peer(bench: &Bench, directory: &Path, store: Store, setting: &str) -> P
          addr.path=peer.sock,writable=on,iothread=io",
         bench.backend_cpu
     );
+    // The last peer may have left it behind.
+    let _ = std::fs::remove_file(directory.join("peer.pid"));
     let mut peer = Process::spawn(command("taskset", &arguments), directory, "qemu-storage-daemon");
     peer.wait_until_ready(|_| directory.join("peer.pid").exists());
     peer

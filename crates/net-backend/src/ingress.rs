@@ -13,7 +13,6 @@ use crate::lane::{Note, Ticket};
 use crate::mac_table::{Sighting, Station};
 use crate::port::PortInfo;
 use crate::shard::Shard;
-use crate::switch::Route;
 use crate::vlan::{self, Tags};
 use crate::{MacAddress, Tally};
 
@@ -142,14 +141,17 @@ impl Ingress<'_> {
         let switch = self.source.port.switch;
         let route =
             self.shard.switches[switch].route(Station { address: destination, vlan }, self.now);
-        if let Route::One(to) = route {
-            if self.offer(route, to, vlan, frame) && !tags.any {
-                self.shortcut = frame.ethernet_header().map(|header| (*header, to));
+        let (mut takers, mut unchanged_to) = (0, None);
+        let mut candidate = 0;
+        while let Some(to) = self.shard.switches[switch].candidate(route, candidate) {
+            if route.admits(&self.source.port, &self.shard.ports[to].info, vlan) {
+                takers += 1;
+                unchanged_to = self.pass(to, vlan, frame).then_some(to);
             }
-            return;
+            candidate += 1;
         }
-        for member in 0..self.shard.switches[switch].members.len() {
-            self.offer(route, self.shard.switches[switch].members[member], vlan, frame);
+        if takers == 1 && !tags.any {
+            self.shortcut = frame.ethernet_header().copied().zip(unchanged_to);
         }
     }
 
@@ -166,13 +168,9 @@ impl Ingress<'_> {
         sighting != Sighting::Forbidden
     }
 
-    /// Sends the frame to one of its route's candidates, if it belongs there. Returns whether it
-    /// went as it came.
-    fn offer(&mut self, route: Route, to: usize, vlan: u16, frame: &Frame<'_>) -> bool {
+    /// Sends the frame with the tag that the port expects, and returns whether it went as it came.
+    fn pass(&mut self, to: usize, vlan: u16, frame: &Frame<'_>) -> bool {
         let (from, port) = (&self.source.port, &self.shard.ports[to].info);
-        if !route.admits(from, port, vlan) {
-            return false;
-        }
         let tag = match (from.options.vlan, port.options.vlan) {
             (Some(_), None) => Some(vlan),
             (None, Some(_)) => None,

@@ -9,7 +9,7 @@ use crate::port::PortInfo;
 #[derive(Default)]
 pub(crate) struct Switch {
     /// The numbers of its ports.
-    pub(crate) members: Vec<usize>,
+    members: Vec<usize>,
     pub(crate) macs: MacTable,
 }
 
@@ -36,6 +36,15 @@ impl Switch {
             return Route::Group;
         }
         self.macs.find(destination, now).map_or(Route::Unknown, Route::One)
+    }
+
+    /// Goes through the ports that a route may lead to.
+    #[inline]
+    pub(crate) fn candidate(&self, route: Route, position: usize) -> Option<usize> {
+        match route {
+            Route::One(port) => (position == 0).then_some(port),
+            Route::Unknown | Route::Group => self.members.get(position).copied(),
+        }
     }
 }
 

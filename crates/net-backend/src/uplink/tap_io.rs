@@ -54,6 +54,7 @@ impl TapWriter {
     }
 }
 
+#[inline(always)]
 fn write_frame(file: &File, joined: &mut [u8], frame: &Frame<'_>) -> Result<usize, Errno> {
     let header = header::encode(&frame.offload, 0);
     joined[..HEADER_LEN].copy_from_slice(&header);
