@@ -42,6 +42,8 @@ pub(crate) struct Reactor {
     callers: Arc<Callers>,
     /// Under way, in the ring or with `callers`.
     transfers: usize,
+    /// Some have been passed to helpers since the poller last made way.
+    has_delegated: bool,
 }
 
 impl Reactor {
@@ -61,6 +63,7 @@ impl Reactor {
             overflow: VecDeque::new(),
             callers,
             transfers: 0,
+            has_delegated: false,
         })
     }
 
@@ -77,10 +80,10 @@ impl Reactor {
         self.ring.submitter().register_iowq_aff(&set)
     }
 
-    /// With nothing else to do, a spinning poller would only keep its own helpers waiting.
+    /// A helper on this CPU would otherwise wait for the end of the poller's time slice.
     #[inline]
-    pub(crate) fn make_way_for_helpers(&self) {
-        if self.transfers > 0 {
+    pub(crate) fn make_way_for_helpers(&mut self, is_idle: bool) {
+        if mem::take(&mut self.has_delegated) || is_idle && self.transfers > 0 {
             std::thread::yield_now();
         }
     }
@@ -117,6 +120,7 @@ impl Reactor {
         start: Start,
     ) {
         self.transfers += 1;
+        self.has_delegated |= matches!(start, Start::OnHelper | Start::OnThread);
         if start == Start::OnThread {
             return self.callers.submit(owner, transfer, call);
         }

@@ -24,8 +24,10 @@ impl Worker {
         let file = Arc::clone(&doorbell.file);
         let mut worker = Self { reactor, schedule: Schedule::new(doorbell) };
         worker.reactor.watch(MAILBOX, 0, file);
+        let mut is_idle = true;
         loop {
             worker.reactor.exchange(worker.schedule.idle_time());
+            worker.reactor.make_way_for_helpers(is_idle);
             let now = Instant::now();
             while let Some(event) = worker.reactor.next_event() {
                 if !matches!(event, Event::Readable { owner: MAILBOX, .. }) {
@@ -34,9 +36,7 @@ impl Worker {
                     return;
                 }
             }
-            if !worker.schedule.round(now, &mut worker.reactor) {
-                worker.reactor.make_way_for_helpers();
-            }
+            is_idle = !worker.schedule.round(now, &mut worker.reactor);
         }
     }
 
