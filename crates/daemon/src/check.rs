@@ -3,15 +3,15 @@
 use anyhow::bail;
 use gangway_blk_backend::{Image, ImageOptions};
 
-use crate::config::{Config, ImageSpec, StoreSpec};
+use crate::config::{Config, StoreSpec};
 
 pub fn run(config: &Config) -> anyhow::Result<()> {
     config.check()?;
     for spec in &config.blk {
-        let StoreSpec::Image(ImageSpec { path, options, is_raw }) = &spec.store else { continue };
+        let StoreSpec::Image { path, options } = &spec.store else { continue };
         // The daemon may be running, and hold the lock.
         let image = Image::open(path, ImageOptions { read_only: true, lock: false, ..*options })?;
-        if let Some(format) = image.resembles.filter(|_| !is_raw) {
+        if let Some(format) = image.resembles {
             bail!("the image {} {format}", path.display());
         }
     }

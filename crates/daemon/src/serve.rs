@@ -14,9 +14,7 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::config::{
-    BlkSpec, Config, EndpointSpec, ImageSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec,
-};
+use crate::config::{BlkSpec, Config, EndpointSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec};
 use crate::control::{self, Controls};
 use crate::endpoint::Endpoint;
 use crate::stats::{Counters, Report};
@@ -118,10 +116,10 @@ impl<'a> Host<'a> {
         let name = &spec.endpoint.name;
         let store = match &spec.store {
             StoreSpec::Null { len } => Store::Null { len: *len },
-            StoreSpec::Image(ImageSpec { path, options, is_raw }) => {
+            StoreSpec::Image { path, options } => {
                 let image = Image::open(path, *options)?;
                 // A refusal would let a guest keep the daemon from starting.
-                if let Some(format) = image.resembles.filter(|_| !is_raw) {
+                if let Some(format) = image.resembles {
                     self.warnings.push(format!("{name}: {} {format}", path.display()));
                 }
                 Store::Image(Box::new(image))

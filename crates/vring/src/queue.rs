@@ -6,6 +6,7 @@ use crate::packed::PackedRing;
 use crate::split::SplitRing;
 use crate::{GuestBytes, GuestMemory, Head, RingError, RingFeatures, RingLayout, Window};
 
+/// The most chains in one call of [`Queue::fill_plain`].
 const PLAIN_BATCH: usize = 32;
 
 enum Ring {

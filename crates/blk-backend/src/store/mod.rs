@@ -48,6 +48,8 @@ pub struct ImageOptions {
     pub direct: Option<bool>,
     pub read_only: bool,
     pub lock: bool,
+    /// The operator vouches that the image is raw, whatever it looks like.
+    pub is_raw: bool,
     /// The guest's sector size.
     pub block_len: u32,
 }
@@ -72,7 +74,8 @@ pub struct Image {
     pub(crate) syncs: Syncs,
     /// The syncs and the cache misses that are under way.
     pub(crate) awaited: AtomicUsize,
-    /// What the image looked like when it was opened. Nothing but a message may depend on that.
+    /// What the image looked like when it was opened, unless it is vouched for. Nothing but a
+    /// message may depend on that.
     pub resembles: Option<ForeignFormat>,
 }
 
@@ -96,7 +99,7 @@ impl Image {
         if len < options.block_len.into() {
             return Err(Cause::TooSmall);
         }
-        let resembles = ForeignFormat::guess(&file)?;
+        let resembles = if options.is_raw { None } else { ForeignFormat::guess(&file)? };
         let geometry = Geometry::set_up(&file, kind.is_block_device(), options.direct)?;
         let may_have_tail = kind.is_file() && geometry.coarse_block_len().is_some();
         let again = || open(Path::new(&format!("/proc/self/fd/{}", file.as_raw_fd())));

@@ -13,16 +13,8 @@ use super::spec::{Fields, count, number_in, on_off, size};
 const DEFAULT_SEG_MAX: u32 = 126;
 
 #[derive(Clone)]
-pub struct ImageSpec {
-    pub path: PathBuf,
-    pub options: ImageOptions,
-    /// The operator vouches that the image is raw, whatever it looks like.
-    pub is_raw: bool,
-}
-
-#[derive(Clone)]
 pub enum StoreSpec {
-    Image(ImageSpec),
+    Image { path: PathBuf, options: ImageOptions },
     Null { len: u64 },
 }
 
@@ -54,11 +46,13 @@ impl FromStr for BlkSpec {
         let endpoint = endpoint?;
         let BlkOptions { read_only, block_len, .. } = options;
         let store = match (path, null) {
-            (Some(path), None) => StoreSpec::Image(ImageSpec {
-                path,
-                options: ImageOptions { direct, read_only, lock: lock.unwrap_or(true), block_len },
-                is_raw: format.is_some(),
-            }),
+            (Some(path), None) => {
+                let (lock, is_raw) = (lock.unwrap_or(true), format.is_some());
+                StoreSpec::Image {
+                    path,
+                    options: ImageOptions { direct, read_only, lock, is_raw, block_len },
+                }
+            }
             (None, Some(_)) if direct.or(lock).is_some() || format.is_some() => {
                 return Err("direct=, lock= and format= go with path=, not null=".into());
             }

@@ -10,7 +10,7 @@ use std::hash::Hash;
 use std::path::PathBuf;
 
 use anyhow::bail;
-pub use blk::{BlkSpec, ImageSpec, StoreSpec};
+pub use blk::{BlkSpec, StoreSpec};
 pub use endpoint::{EndpointSpec, Mode};
 pub use net::{NetSpec, UplinkKind, UplinkSpec};
 use spec::CpuList;
