@@ -1,10 +1,10 @@
 //! The configuration space of a disk (virtio 1.2, section 5.2.4).
 
 use std::mem::offset_of;
-use std::sync::atomic::Ordering::Relaxed;
 
 use virtio_bindings::virtio_blk::virtio_blk_config;
 
+use crate::write_cache::Toggle;
 use crate::{Disk, SECTOR_LEN, Store};
 
 pub(crate) const WRITE_BACK: usize = offset_of!(virtio_blk_config, wce);
@@ -38,7 +38,7 @@ pub(crate) fn encode(disk: &Disk) -> Vec<u8> {
         blk_size: u32 = options.block_len;
         physical_block_exp: u8 = blocks_in_physical.ilog2() as u8;
         min_io_size: u16 = blocks_in_physical as u16;
-        wce: u8 = disk.write_back.load(Relaxed).into();
+        wce: u8 = (disk.write_cache.get() != Toggle::Off).into();
         num_queues: u16 = options.queues;
         max_discard_sectors: u32 = sectors(MAX_DISCARD_LEN);
         max_discard_seg: u32 = 1;

@@ -1,8 +1,8 @@
 //! The virtio-blk device: its features, its write-cache toggle and its queues.
 
 use std::collections::HashMap;
+use std::error::Error;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use gangway_poll::{Pool, TaskHandle};
 use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
@@ -12,35 +12,58 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_TOPOLOGY, VIRTIO_BLK_F_WRITE_ZEROES,
 };
 
-use crate::disk::Durability;
 use crate::queue::RequestQueue;
-use crate::{Disk, config_space};
+use crate::write_cache::{Durability, Toggle};
+use crate::{Disk, Store, config_space};
+
+/// What this VMM has had to do with the write-cache toggle.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Contact {
+    Nothing,
+    /// It keeps an inflight log, and that had no toggle in it.
+    BlankLog,
+    Read,
+    Settled,
+}
 
 pub struct BlkDevice {
     disk: Arc<Disk>,
     pollers: Pool,
     running: HashMap<usize, TaskHandle<RequestQueue>>,
-    /// This VMM has read or written the write-cache toggle.
-    toggle_is_agreed: bool,
+    contact: Contact,
 }
 
 impl BlkDevice {
     pub fn new(disk: Arc<Disk>, pollers: Pool) -> Self {
-        Self { disk, pollers, running: HashMap::new(), toggle_is_agreed: false }
+        Self { disk, pollers, running: HashMap::new(), contact: Contact::Nothing }
     }
 
-    fn durability(&mut self, negotiated: Features) -> Durability {
+    fn durability(&mut self, negotiated: Features, is_inherited: bool) -> Durability {
         let can_flush = negotiated.has(VIRTIO_BLK_F_FLUSH);
         if !negotiated.has(VIRTIO_BLK_F_CONFIG_WCE) {
             return if can_flush { Durability::AtFlush } else { Durability::AtCompletion };
         }
-        // A VMM that reconnects does not tell us that its guest has switched the cache off.
-        if !std::mem::replace(&mut self.toggle_is_agreed, true) {
-            self.disk.status.info("the write cache is off until the guest switches it on again");
-            self.disk.write_back.store(false, Relaxed);
+        match self.contact {
+            Contact::Nothing => {
+                self.disk
+                    .status
+                    .info("the write cache is off until the guest switches it on again");
+                self.settle(Toggle::Off);
+            }
+            Contact::BlankLog => self.settle(Toggle::Unknown),
+            // A migration's target reads the toggle, but the guest goes by what it set before.
+            Contact::Read if is_inherited => self.settle(Toggle::Unknown),
+            Contact::Read | Contact::Settled => {}
         }
-        self.disk.write_back.fetch_and(can_flush, Relaxed);
+        if !can_flush {
+            self.disk.write_cache.set(Toggle::Off);
+        }
         if can_flush { Durability::AsToggled } else { Durability::AtCompletion }
+    }
+
+    fn settle(&mut self, toggle: Toggle) {
+        self.contact = Contact::Settled;
+        self.disk.write_cache.set(toggle);
     }
 }
 
@@ -74,15 +97,15 @@ impl Device for BlkDevice {
     }
 
     fn read_config(&mut self) -> Vec<u8> {
-        self.toggle_is_agreed = true;
+        self.contact = self.contact.max(Contact::Read);
         config_space::encode(&self.disk)
     }
 
     fn write_config(&mut self, offset: usize, bytes: &[u8]) {
         let toggle = config_space::WRITE_BACK.checked_sub(offset).and_then(|at| bytes.get(at));
         let Some(on) = toggle.map(|&byte| byte != 0) else { return };
-        self.toggle_is_agreed = true;
-        let was_on = self.disk.write_back.swap(on, Relaxed);
+        let was_on = self.disk.write_cache.get() != Toggle::Off;
+        self.settle(if on { Toggle::On } else { Toggle::Off });
         // From now on the guest sends no flush, not even for what it has written already.
         if was_on
             && !on
@@ -92,9 +115,40 @@ impl Device for BlkDevice {
         }
     }
 
+    fn saved_state(&self) -> u64 {
+        if self.contact < Contact::Read { 0 } else { self.disk.write_cache.get() as u64 }
+    }
+
+    fn restore_state(&mut self, saved: u64) {
+        match Toggle::decode(saved) {
+            Some(toggle) if self.contact != Contact::Settled => self.settle(toggle),
+            _ => self.contact = self.contact.max(Contact::BlankLog),
+        }
+    }
+
+    fn arrive(&mut self, inflight_log: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>> {
+        match &self.disk.store {
+            Store::Image(image) => Ok(image.take_over(inflight_log)?),
+            Store::Null { .. } => Ok(()),
+        }
+    }
+
+    fn depart(&mut self) {
+        // The next host does not see this one's page cache.
+        match (self.disk.sync(), &self.disk.store) {
+            (Err(error), _) => self
+                .disk
+                .status
+                .warn(format_args!("cannot flush, so the image stays locked: {error}")),
+            (Ok(()), Store::Image(image)) => image.hand_over(),
+            (Ok(()), Store::Null { .. }) => {}
+        }
+    }
+
     fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
+        let durability = self.durability(negotiated, queue.is_inherited);
         let (index, kick) = (queue.index(), queue.kick_file());
-        let task = RequestQueue::new(queue, Arc::clone(&self.disk), self.durability(negotiated));
+        let task = RequestQueue::new(queue, Arc::clone(&self.disk), durability);
         self.running.insert(index, self.pollers.least_loaded().attach(task, Some(kick)));
     }
 
@@ -107,7 +161,7 @@ impl Device for BlkDevice {
     }
 
     fn disconnected(&mut self) {
-        self.toggle_is_agreed = false;
-        self.disk.write_back.store(true, Relaxed);
+        self.contact = Contact::Nothing;
+        self.disk.write_cache.set(Toggle::On);
     }
 }

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::num::NonZeroU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use gangway_poll::Throttle;
 use gangway_session::DeviceStatus;
 
+use crate::write_cache::WriteCache;
 use crate::{BlkCounters, SECTOR_LEN, SERIAL_LEN, Store};
 
 #[derive(Clone)]
@@ -30,14 +31,6 @@ pub struct BlkOptions {
     pub bandwidth: Option<NonZeroU64>,
 }
 
-/// When a driver expects its writes to be durable (virtio 1.2, section 5.2.6.2).
-#[derive(Clone, Copy)]
-pub(crate) enum Durability {
-    AtCompletion,
-    AtFlush,
-    AsToggled,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum ResizeError {
     #[error("it has {0} bytes, and shrinking it would lose data")]
@@ -46,6 +39,8 @@ pub enum ResizeError {
     Ragged(u32),
     #[error("it is read-only or a block device: grow its store, and then give no size")]
     Fixed,
+    #[error("its guest runs elsewhere")]
+    Away,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -59,8 +54,7 @@ pub struct Disk {
     pub(crate) throttle: Option<Throttle>,
     /// How many slots the queues have.
     pub(crate) slots: Arc<AtomicUsize>,
-    /// The write-cache toggle.
-    pub(crate) write_back: AtomicBool,
+    pub(crate) write_cache: WriteCache,
     sectors: AtomicU64,
     resizing: Mutex<()>,
 }
@@ -79,7 +73,7 @@ impl Disk {
             serial: std::array::from_fn(|at| serial.get(at).copied().unwrap_or(0)),
             throttle: Throttle::new(options.iops, options.bandwidth),
             slots: Arc::default(),
-            write_back: true.into(),
+            write_cache: WriteCache::default(),
             sectors: sectors_in(len, options.block_len).into(),
             resizing: Mutex::default(),
             options,
@@ -89,15 +83,6 @@ impl Disk {
     #[inline]
     pub(crate) fn sectors(&self) -> u64 {
         self.sectors.load(Acquire)
-    }
-
-    #[inline]
-    pub(crate) fn is_write_through(&self, durability: Durability) -> bool {
-        match durability {
-            Durability::AtCompletion => true,
-            Durability::AtFlush => false,
-            Durability::AsToggled => !self.write_back.load(Relaxed),
-        }
     }
 
     /// Makes every completed write durable. It blocks.
@@ -127,6 +112,9 @@ impl Disk {
         if let Store::Image(image) = &self.store {
             if len > present && (image.read_only || image.geometry.is_device) {
                 return Err(ResizeError::Fixed);
+            }
+            if len > present && image.is_away() {
+                return Err(ResizeError::Away);
             }
             image.adopt_len(len, present, &self.counters.syncs)?;
         }

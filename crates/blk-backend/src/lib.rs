@@ -16,6 +16,7 @@ mod slots;
 mod store;
 mod syncs;
 mod waiters;
+mod write_cache;
 
 pub use device::BlkDevice;
 pub use disk::{BlkOptions, Disk, ResizeError};

@@ -10,10 +10,10 @@ use gangway_session::Virtqueue;
 use gangway_vring::GuestBytes;
 use rustix::io::Errno;
 
-use crate::disk::Durability;
 use crate::job::{Job, Next};
 use crate::request::{Action, Kind, Request, Status, Unanswerable, Work};
 use crate::slots::{Slot, Slots};
+use crate::write_cache::Durability;
 use crate::{Disk, Store, Tally};
 
 /// Requests a turn. Small enough that the driver refills one batch while we serve the next.
@@ -80,27 +80,32 @@ impl RequestQueue {
     #[inline]
     fn admit(&mut self, now: Instant) -> Result<(), Unanswerable> {
         let Some(chain) = self.queue.ring.window().chain(0) else { return Ok(()) };
-        let (head, disk) = (chain.head, &*self.disk);
+        let disk = &*self.disk;
         let Request { action, mut data, status } = Request::parse(chain, disk)?;
         if let (Some(throttle), Action::Work(work)) = (&disk.throttle, &action) {
             throttle.charge(1, if work.kind == Kind::Discard { 0 } else { work.len() }, now);
             self.pause = Pause::new(Some(throttle), now);
+        }
+        if let Action::Work(Work { kind: Kind::Flush, .. }) = action {
+            disk.write_cache.note_flush();
         }
         let written = match (action, &disk.store) {
             (Action::Refuse(outcome), _) => refuse(outcome, status, &mut self.tally),
             (Action::Identify, _) => data.write(&disk.serial) as u32 + answer(Status::Ok, status),
             (Action::Work(work), Store::Null { .. }) => succeed(&work, status, &mut self.tally),
             (Action::Work(work), Store::Image(image)) => {
-                let job = Job::new(&work, disk.is_write_through(self.durability), image);
-                let mut transfer = self.slots.occupy((head, work, job), status, image);
+                let job =
+                    Job::new(&work, disk.write_cache.is_write_through(self.durability), image);
+                let mut transfer = self.slots.occupy((work, job), status, image);
                 transfer.guest.hold(data);
+                self.slots.all[transfer.tag].receipt = self.queue.ring.accept();
                 self.ready.push_back(transfer);
-                self.queue.ring.take();
                 return Ok(());
             }
         };
-        self.queue.ring.take();
-        self.queue.ring.complete(head, written);
+        if let Some(receipt) = self.queue.ring.accept() {
+            self.queue.ring.answer(receipt, written);
+        }
         Ok(())
     }
 
@@ -112,7 +117,7 @@ impl RequestQueue {
         while bytes < TURN_BYTES
             && let Some(mut transfer) = self.ready.pop_front()
         {
-            let Slot { head, work, job, status } = &mut self.slots.all[transfer.tag];
+            let Slot { receipt, work, job, status } = &mut self.slots.all[transfer.tag];
             match job.next(&mut transfer, image, waker) {
                 Next::Inline(call) => {
                     bytes += weight(call, Start::OnPoller);
@@ -133,7 +138,9 @@ impl RequestQueue {
                             refuse(Status::IoError, status.bytes(), &mut self.tally)
                         }
                     };
-                    self.queue.ring.complete(*head, written);
+                    if let Some(receipt) = receipt.take() {
+                        self.queue.ring.answer(receipt, written);
+                    }
                     self.slots.vacate(transfer);
                 }
             }

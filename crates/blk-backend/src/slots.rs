@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use gangway_poll::Transfer;
-use gangway_vring::{GuestBytes, Head, Lease};
+use gangway_vring::{GuestBytes, Lease, Receipt};
 use slab::Slab;
 
 use crate::Image;
@@ -17,7 +17,7 @@ const MAX_FOR_QUEUE: usize = 256;
 const MAX_FOR_DISK: usize = 2 * MAX_FOR_QUEUE;
 
 pub(crate) struct Slot {
-    pub(crate) head: Head,
+    pub(crate) receipt: Option<Receipt>,
     pub(crate) work: Work,
     pub(crate) job: Job,
     pub(crate) status: Lease,
@@ -51,19 +51,20 @@ impl Slots {
     #[inline]
     pub(crate) fn occupy(
         &mut self,
-        (head, work, job): (Head, Work, Job),
+        (work, job): (Work, Job),
         status: GuestBytes<'_>,
         image: &Image,
     ) -> Box<Transfer> {
         let transfer = match self.spare.pop() {
             Some(transfer) => {
                 let slot = &mut self.all[transfer.tag];
-                (slot.head, slot.work, slot.job) = (head, work, job);
+                (slot.work, slot.job) = (work, job);
                 transfer
             }
             None => {
                 self.of_disk.fetch_add(1, Relaxed);
-                let tag = self.all.insert(Slot { head, work, job, status: Lease::default() });
+                let tag =
+                    self.all.insert(Slot { receipt: None, work, job, status: Lease::default() });
                 Transfer::new(Arc::clone(image.file(false)), tag)
             }
         };

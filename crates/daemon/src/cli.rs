@@ -49,12 +49,15 @@ const SPEC_HELP: &str = "\
 Specs (write a comma in a value as two):
   --blk     socket=S,path=FILE_OR_DEVICE[,direct=on|off][,lock=on|off][,format=raw]
             or socket=S,null=SIZE
-            [,name=N][,mode=server|client][,queues=N][,readonly=on|off][,serial=TEXT]
+            [,DEVICE KEYS][,queues=N][,readonly=on|off][,serial=TEXT]
             [,block-size=SIZE][,discard=on|off][,iops=N][,bandwidth=SIZE]
             [,seg-max=N][,size-max=SIZE]
-  --net     socket=S[,name=N][,mode=server|client][,queues=PAIRS][,mac=MAC][,PORT KEYS]
+  --net     socket=S[,DEVICE KEYS][,queues=PAIRS][,mac=MAC][,PORT KEYS]
             [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]
   --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,PORT KEYS]
+  DEVICE KEYS
+            [,name=N][,mode=server|client][,incoming=on|off]
+            [,socket-owner=USER][,socket-group=GROUP][,socket-mode=OCTAL]
   PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME]
             [,tx-rate=RATE][,rx-rate=RATE][,tx-pps=N][,rx-pps=N]";
 

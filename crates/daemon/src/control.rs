@@ -13,7 +13,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tracing::info;
 
-use crate::socket::Listener;
+use crate::socket::{Access, Listener};
 use crate::stats::Report;
 
 const MAX_REQUEST_LEN: u64 = 4096;
@@ -56,7 +56,7 @@ impl Controls {
 
 /// Only the daemon's own user may connect.
 pub fn listen(path: &Path) -> anyhow::Result<Listener> {
-    Listener::bind(path, 0o600.into())
+    Listener::bind(path, Access { permissions: Some(0o600), ..Access::default() })
 }
 
 pub async fn serve(listener: Listener, controls: Arc<Controls>) {

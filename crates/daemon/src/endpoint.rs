@@ -10,33 +10,36 @@ use anyhow::Context;
 use gangway_session::{Device, DeviceStatus};
 use tokio::net::UnixStream;
 use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep_until};
 
 use crate::config::{EndpointSpec, Mode};
+use crate::sandbox;
 use crate::socket::{self, Listener};
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
 pub enum Endpoint {
     Server(Listener),
-    Client(PathBuf),
+    /// With the earliest time for the next attempt.
+    Client(PathBuf, Instant),
 }
 
 impl Endpoint {
     pub fn open(spec: &EndpointSpec) -> anyhow::Result<Self> {
         let path = &spec.socket;
         Ok(match spec.mode {
-            Mode::Server => Self::Server(Listener::bind(path, 0o777.into())?),
+            Mode::Server => Self::Server(Listener::bind(path, spec.access)?),
             Mode::Client => {
                 socket::address(path)
                     .with_context(|| format!("cannot connect to {}", path.display()))?;
-                Self::Client(path.clone())
+                Self::Client(path.clone(), Instant::now())
             }
         })
     }
 
     /// Serves until `stop` changes, and then until the device's I/O has ended. A VMM that comes
     /// while another is being served waits its turn.
-    pub async fn run(self, device: Box<dyn Device>, mut stop: watch::Receiver<()>) {
+    pub async fn run(mut self, device: Box<dyn Device>, mut stop: watch::Receiver<()>) {
         let status = Arc::clone(device.status());
         let device = Arc::new(Mutex::new(device));
         loop {
@@ -51,15 +54,16 @@ impl Endpoint {
         }
     }
 
-    async fn next_vmm(&self, status: &DeviceStatus) -> UnixStream {
-        let path = match self {
+    async fn next_vmm(&mut self, status: &DeviceStatus) -> UnixStream {
+        let (path, next_attempt) = match self {
             Self::Server(listener) => return listener.accept().await,
-            Self::Client(path) => path,
+            Self::Client(path, next_attempt) => (&*path, next_attempt),
         };
         let mut last_failure = None;
         loop {
-            // Waiting first keeps a VMM that hangs up at once from making us spin.
-            tokio::time::sleep(RECONNECT_INTERVAL).await;
+            // A VMM that hangs up at once must not make us spin either.
+            sleep_until(*next_attempt).await;
+            *next_attempt = Instant::now() + RECONNECT_INTERVAL;
             match UnixStream::connect(path).await {
                 Ok(stream) => return stream,
                 Err(error) if last_failure.replace(error.kind()) != Some(error.kind()) => {
@@ -83,10 +87,11 @@ async fn serve_on_thread(
     let session_stream = Arc::clone(&stream);
     std::thread::Builder::new().name("session".into()).spawn(move || {
         let _running = running;
-        gangway_session::serve(
-            &session_stream,
-            &mut **device.lock().expect("sessions do not panic"),
-        );
+        let mut device = device.lock().expect("sessions do not panic");
+        match sandbox::drop_capabilities() {
+            Ok(()) => gangway_session::serve(&session_stream, &mut **device),
+            Err(error) => device.status().warn(format_args!("cannot drop capabilities: {error}")),
+        }
     })?;
     tokio::select! {
         _ = &mut ended => {}

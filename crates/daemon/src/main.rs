@@ -6,6 +6,7 @@ mod config;
 mod control;
 mod endpoint;
 mod resize;
+mod sandbox;
 mod serve;
 mod socket;
 mod stats;

@@ -17,11 +17,12 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use crate::config::{BlkSpec, Config, EndpointSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec};
 use crate::control::{self, Controls};
 use crate::endpoint::Endpoint;
+use crate::sandbox;
 use crate::stats::{Counters, Report};
 
 pub fn run(config: Config) -> anyhow::Result<()> {
     config.check()?;
-    let _log = start_log();
+    let _log = sandbox::without_capabilities(start_log)?;
     raise_file_limit()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(serve(&config))
@@ -49,14 +50,16 @@ async fn serve(config: &Config) -> anyhow::Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let mut host = Host::new(Pool::start(config.poll_cpus.as_ref().map_or(&[], |list| &list.0))?)?;
-    for spec in &config.blk {
-        host.add_blk(spec)?;
-    }
     for spec in &config.net {
         host.add_net(spec);
     }
     for spec in &config.uplink {
         host.add_uplink(spec)?;
+    }
+    // Before the disks and the sockets, so that every start shows that a device can be added within.
+    sandbox::enter(&host.pollers).context("cannot confine the daemon")?;
+    for spec in &config.blk {
+        host.add_blk(spec)?;
     }
 
     // Device sockets come last, so that whoever waits for one finds everything else ready.

@@ -1,14 +1,15 @@
 //! Listening sockets that never take over a path which someone else is using.
 
 use std::fs;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use rustix::fs::Mode;
+use anyhow::{Context, anyhow, bail, ensure};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::net::{UnixListener, UnixStream};
@@ -16,6 +17,14 @@ use tracing::warn;
 
 const BACKLOG: i32 = 16;
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
+
+/// Who may connect. What is left out follows the daemon's user and umask.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Access {
+    pub owner: Option<u32>,
+    pub group: Option<u32>,
+    pub permissions: Option<u32>,
+}
 
 /// Removes its socket file when dropped.
 pub struct Listener {
@@ -25,15 +34,16 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// The file gets the permissions `mode`, less the umask, from its first moment.
-    pub fn bind(path: &Path, mode: Mode) -> anyhow::Result<Self> {
+    /// The file has its owner and permissions from its first moment.
+    pub fn bind(path: &Path, access: Access) -> anyhow::Result<Self> {
         let bind = || {
-            let address = address(path)?;
-            remove_if_stale(path, &address)?;
+            remove_if_stale(path, &address(path)?)?;
             let socket = new_socket()?;
-            rustix::fs::fchmod(&socket, mode)?;
-            rustix::net::bind(&socket, &address)?;
-            rustix::net::listen(&socket, BACKLOG)?;
+            if access == Access::default() {
+                listen(&socket, path)?;
+            } else {
+                listen_with(&socket, path, access)?;
+            }
             let listener = UnixListener::from_std(socket.into())?;
             anyhow::Ok(Self { listener, path: path.to_owned(), identity: identity(path)? })
         };
@@ -76,6 +86,35 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
         SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
         None,
     )
+}
+
+fn listen(socket: &OwnedFd, path: &Path) -> anyhow::Result<()> {
+    rustix::net::bind(socket, &address(path)?)?;
+    Ok(rustix::net::listen(socket, BACKLOG)?)
+}
+
+/// Sets the file up under another name.
+fn listen_with(socket: &OwnedFd, path: &Path, access: Access) -> anyhow::Result<()> {
+    let by_fd = |fd: &OwnedFd| PathBuf::from(format!("/proc/self/fd/{}", fd.as_raw_fd()));
+    let open = |path: &Path, flags| {
+        rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+    };
+    // By way of the directory's descriptor, the other name is never too long.
+    let directory = open(&path.with_file_name("."), OFlags::DIRECTORY)?;
+    let draft = by_fd(&directory).join(format!(".gangway-{:x}", RandomState::new().hash_one(path)));
+    rustix::fs::fchmod(socket, access.permissions.unwrap_or(0o777).into())?;
+    listen(socket, &draft)?;
+    let finish = || {
+        // Whoever else may write the directory could have put another file there.
+        let file = open(&draft, OFlags::NOFOLLOW)?;
+        ensure!(by_fd(&file).metadata()?.file_type().is_socket(), "it was replaced");
+        if let Some(bits) = access.permissions {
+            rustix::fs::chmod(by_fd(&file), bits.into())?;
+        }
+        chown(by_fd(&file), access.owner, access.group).context("cannot set its owner or group")?;
+        Ok(rustix::fs::renameat_with(CWD, &draft, CWD, path, RenameFlags::NOREPLACE)?)
+    };
+    finish().inspect_err(|_| _ = fs::remove_file(&draft))
 }
 
 fn identity(path: &Path) -> io::Result<(u64, u64)> {

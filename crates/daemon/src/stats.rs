@@ -36,6 +36,7 @@ pub enum Counters {
 impl Report {
     pub fn add(&mut self, status: &Arc<DeviceStatus>, counters: Counters) {
         self.devices.push(DeviceReport { status: Arc::clone(status), counters });
+        self.devices.sort_by_key(|device| device.status.kind);
     }
 }
 

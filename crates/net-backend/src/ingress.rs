@@ -39,7 +39,15 @@ impl Source {
     #[inline]
     pub(crate) fn begin<'a>(&'a mut self, cx: &'a mut Context<'_>) -> Option<Ingress<'a>> {
         let now = cx.now;
-        let shard = cx.peer(self.shard);
+        self.begin_in(cx.peer(self.shard), now)
+    }
+
+    #[inline]
+    pub(crate) fn begin_in<'a>(
+        &'a mut self,
+        shard: &'a mut Shard,
+        now: Instant,
+    ) -> Option<Ingress<'a>> {
         self.ticket.take_if(|ticket| shard.lanes.has_left(*ticket));
         self.ticket.is_none().then(|| Ingress {
             source: self,

@@ -50,6 +50,11 @@ impl MacTable {
         self.fixed.insert(address, port);
     }
 
+    /// The address is then like any other.
+    pub(crate) fn unfix(&mut self, address: MacAddress) {
+        self.fixed.remove(&address);
+    }
+
     /// Lets a port learn `count` addresses, each for `age` after its last frame.
     pub(crate) fn allow(&mut self, port: usize, count: usize, age: Duration) {
         self.quotas.insert(port, Quota { free: count, age, sweep_at: None });

@@ -55,6 +55,11 @@ impl Poller {
         TaskHandle { poller: self.clone(), id: TaskId { key, kind: PhantomData } }
     }
 
+    /// Runs `action` on the poller's thread.
+    pub fn run<R: Send + 'static>(&self, action: fn() -> R) -> R {
+        self.ask(move |_, answer| answer.give(action()))
+    }
+
     fn ask<R: Send + 'static>(
         &self,
         command: impl FnOnce(&mut Worker, Answer<R>) + Send + 'static,

@@ -7,6 +7,7 @@
 
 mod callers;
 mod doorbell;
+mod eventfd;
 mod handle;
 mod pool;
 mod rate;
@@ -16,6 +17,7 @@ mod task;
 mod transfer;
 mod worker;
 
+pub use eventfd::signal_eventfd;
 pub use handle::{Poller, TaskHandle};
 pub use pool::{Pool, StartError};
 pub use rate::{Pause, Throttle};

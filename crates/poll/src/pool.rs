@@ -5,11 +5,11 @@ use std::{io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::Poller;
 use crate::callers::Callers;
 use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::worker::Worker;
+use crate::{Poller, eventfd};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -21,6 +21,10 @@ pub enum StartError {
     UringForbidden,
     #[error("cannot set up io_uring, which needs Linux 6.1 or later: {0}")]
     Uring(io::Error),
+    #[error(
+        "cannot set up Linux AIO, which sends the interrupts; see the sysctl fs.aio-max-nr: {0}"
+    )]
+    Aio(io::Error),
     #[error("cannot start a poller: {0}")]
     Thread(#[from] io::Error),
 }
@@ -32,6 +36,7 @@ pub struct Pool(Arc<[Poller]>);
 impl Pool {
     /// Starts a poller on each of `cpus`, or on the last usable CPU if there are none.
     pub fn start(cpus: &[usize]) -> Result<Self, StartError> {
+        eventfd::prepare().map_err(StartError::Aio)?;
         let affinity = sched_getaffinity(None).map_err(io::Error::from)?;
         let usable: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_set(cpu)).collect();
         let cpus = if cpus.is_empty() { &usable[usable.len() - 1..] } else { cpus };

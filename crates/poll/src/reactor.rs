@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use io_uring::register::Restriction;
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types};
 use rustix::io::Errno;
 use slab::Slab;
@@ -21,6 +22,25 @@ const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 4096;
 /// Marks a cancellation. Its outcome shows in the completion of the watch that it ends.
 const CANCELLATION: u64 = u64::MAX;
+
+/// No seccomp filter sees what goes through the ring, so the ring itself refuses all that we do
+/// not use.
+fn restrictions() -> Vec<Restriction> {
+    use opcode::{AsyncCancel, Fallocate, Fsync, PollAdd, Read, Readv, UringCmd16, Write, Writev};
+    use rustix::io_uring::IoringRegisterOp::{RegisterIowqAff, RegisterIowqMaxWorkers};
+
+    let waiting = [PollAdd::CODE, AsyncCancel::CODE];
+    let copying = [Read::CODE, Readv::CODE, Write::CODE, Writev::CODE];
+    let others = [Fsync::CODE, Fallocate::CODE, UringCmd16::CODE];
+    let operations =
+        [&waiting[..], &copying, &others].concat().into_iter().map(Restriction::sqe_op);
+    operations
+        .chain(
+            [RegisterIowqAff, RegisterIowqMaxWorkers].map(|op| Restriction::register_op(op as u8)),
+        )
+        .chain([Restriction::sqe_flags_allowed(squeue::Flags::ASYNC.bits())])
+        .collect()
+}
 
 pub(crate) enum Event {
     Readable { owner: usize, tag: u64 },
@@ -55,8 +75,11 @@ impl Reactor {
             .setup_defer_taskrun()
             .setup_taskrun_flag()
             .setup_submit_all()
+            .setup_r_disabled()
             .setup_cqsize(COMPLETION_ENTRIES)
             .build(SUBMISSION_ENTRIES)?;
+        ring.submitter().register_restrictions(&mut restrictions())?;
+        ring.submitter().register_enable_rings()?;
         Ok(Self {
             ring,
             pending: ManuallyDrop::default(),
@@ -214,5 +237,19 @@ impl Reactor {
                 Some(Event::Readable { owner, tag })
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::doorbell::Doorbell;
+
+    #[test]
+    fn the_ring_refuses_to_open_a_file() {
+        let mut reactor = Reactor::new(Callers::new(&[], Doorbell::new().unwrap())).unwrap();
+        reactor.push(opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c"/dev/null".as_ptr()).build());
+        reactor.exchange(None);
+        assert_eq!(reactor.ring.completion().next().unwrap().result(), -libc::EACCES);
     }
 }

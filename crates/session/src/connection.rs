@@ -40,11 +40,23 @@ fn converse(stream: &UnixStream, device: &mut dyn Device) -> Result<std::convert
         stream.try_clone().map_err(Error::SocketError)?,
         Arc::clone(&handler),
     );
+    let lock = || handler.lock().expect("only this thread locks it");
     loop {
         match peek(stream) {
             // QEMU sends this before SET_FEATURES, and the library would refuse it.
             Some((FrontendReq::SET_VRING_ENABLE, _)) => {
-                answer_enable(stream, &mut handler.lock().expect("only this thread locks it"))?;
+                answer(stream, &mut lock(), |handler, words| match words {
+                    [index, enable @ (0 | 1)] => handler.set_vring_enable(index, enable == 1),
+                    _ => Err(Error::InvalidParam),
+                })?;
+            }
+            // The library does not know this one.
+            Some((FrontendReq::SEND_RARP, _)) if lock().session.device.can_announce() => {
+                answer(stream, &mut lock(), |handler, words| {
+                    let [[a, b, c, d], [e, f, ..]] = words.map(u32::to_ne_bytes);
+                    handler.session.device.announce([a, b, c, d, e, f]);
+                    Ok(())
+                })?;
             }
             // The library checks the channel, but cannot send a configuration notice on it.
             Some((FrontendReq::SET_BACKEND_REQ_FD, channel)) => {
@@ -72,16 +84,18 @@ fn peek(stream: &UnixStream) -> Option<(FrontendReq, Option<OwnedFd>)> {
     (len == request.len()).then_some((kind, file))
 }
 
-fn answer_enable(mut stream: &UnixStream, handler: &mut Handler<'_>) -> Result<()> {
+/// Reads a message of two words, has `obey` act on it, and acknowledges it.
+fn answer(
+    mut stream: &UnixStream,
+    handler: &mut Handler<'_>,
+    obey: impl FnOnce(&mut Handler<'_>, [u32; 2]) -> Result<()>,
+) -> Result<()> {
     let [request, flags, size] = read_words(stream)?;
     let need_reply = VhostUserHeaderFlag::NEED_REPLY.bits();
     if flags & !need_reply != VERSION || size != 8 {
         return Err(Error::InvalidMessage);
     }
-    let outcome = match read_words(stream)? {
-        [index, enable @ (0 | 1)] => handler.set_vring_enable(index, enable == 1),
-        _ => Err(Error::InvalidParam),
-    };
+    let outcome = obey(handler, read_words(stream)?);
     if flags & need_reply != 0 && handler.session.acks_replies() {
         let header =
             [request, VERSION | VhostUserHeaderFlag::REPLY.bits(), 8].map(u32::to_ne_bytes);

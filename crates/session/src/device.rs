@@ -1,3 +1,4 @@
+use std::error::Error;
 use std::sync::Arc;
 
 use crate::{DeviceStatus, Virtqueue};
@@ -42,6 +43,27 @@ pub trait Device: Send {
 
     /// Bytes of fields that are read-only are ignored.
     fn write_config(&mut self, _offset: usize, _bytes: &[u8]) {}
+
+    /// What a successor needs to know, through the inflight log. Zero is nothing.
+    fn saved_state(&self) -> u64 {
+        0
+    }
+
+    fn restore_state(&mut self, _saved: u64) {}
+
+    fn can_announce(&self) -> bool {
+        false
+    }
+
+    /// Tells the network that the guest with this MAC address is now here.
+    fn announce(&mut self, _address: [u8; 6]) {}
+
+    /// A queue is about to start. Takes back what [`depart`](Self::depart) gave up, and waits for
+    /// any I/O that is left of a predecessor with the same inflight log.
+    fn arrive(&mut self, inflight_log: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>>;
+
+    /// All queues have stopped in a migration. Gives up what the guest's next back end needs.
+    fn depart(&mut self);
 
     /// Starts to serve a queue.
     fn attach(&mut self, queue: Virtqueue, negotiated: Features);

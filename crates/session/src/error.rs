@@ -1,6 +1,6 @@
 use std::io;
 
-use gangway_vring::{MemoryError, RingError};
+use gangway_vring::{InflightError, MemoryError, RingError};
 
 /// Why a VMM's message was refused.
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +25,12 @@ pub(crate) enum Refusal {
     NotEventfd,
     #[error("cannot use a queue's notifier: {0}")]
     Notifier(#[from] io::Error),
+    #[error("cannot make an inflight log: {0}")]
+    NoInflightLog(io::Error),
+    #[error("{0}")]
+    Device(Box<dyn std::error::Error + Send + Sync>),
+    #[error(transparent)]
+    Inflight(#[from] InflightError),
     #[error("{0} is not supported")]
     Unsupported(&'static str),
     #[error(transparent)]

@@ -2,7 +2,10 @@
 
 use std::fs::File;
 
-use gangway_vring::{GuestMemory, MAX_REGIONS, RegionLayout, RingLayout};
+use gangway_vring::{
+    DirtyLog, GuestMemory, InflightLog, LogShape, MAX_REGIONS, MAX_RING_SIZE, RegionLayout,
+    RingLayout,
+};
 use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::{
     VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
@@ -20,6 +23,20 @@ use crate::virtqueue::Notifier;
 
 pub(crate) struct Handler<'a> {
     pub(crate) session: Session<'a>,
+}
+
+impl Handler<'_> {
+    fn log_shape(&self, message: &VhostUserInflight) -> Result<LogShape> {
+        let (queues, count) = (usize::from(message.num_queues), self.session.device.queue_count());
+        if queues > count {
+            return Err(Refusal::NoSuchQueue { index: queues - 1, count }.into());
+        }
+        // No ring that we serve needs more.
+        Ok(LogShape {
+            queues: message.num_queues,
+            ring_size: message.queue_size.min(MAX_RING_SIZE),
+        })
+    }
 }
 
 fn layout(region: &VhostUserMemoryRegion) -> RegionLayout {
@@ -75,6 +92,7 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
 
     fn set_config(&mut self, offset: u32, bytes: &[u8], _: VhostUserConfigFlags) -> Result<()> {
         self.session.device.write_config(offset as usize, bytes);
+        self.session.save_device_state();
         Ok(())
     }
 
@@ -120,19 +138,23 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
     fn set_vring_addr(
         &mut self,
         index: u32,
-        _: VhostUserVringAddrFlags,
+        flags: VhostUserVringAddrFlags,
         descriptors: u64,
         used: u64,
         available: u64,
-        _log: u64,
+        log: u64,
     ) -> Result<()> {
         Ok(self.session.change_queue(index as usize, |queue| {
             queue.layout = RingLayout { descriptors, available, used, ..queue.layout };
+            queue.used_address_in_log =
+                flags.contains(VhostUserVringAddrFlags::VHOST_VRING_F_LOG).then_some(log);
         })?)
     }
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
-        Ok(self.session.change_queue(index as usize, |queue| queue.base = base)?)
+        Ok(self.session.change_queue(index as usize, |queue| {
+            (queue.base, queue.base_is_ours) = (base, false)
+        })?)
     }
 
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
@@ -154,12 +176,29 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
     }
 
     fn set_vring_err(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        let error = file.map(Notifier::outgoing).transpose()?;
+        let error = file.map(Notifier::new).transpose()?;
         Ok(self.session.change_queue(index.into(), |queue| queue.error = error)?)
     }
 
     fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {
         Ok(self.session.change_queue(index as usize, |queue| queue.enabled = enable)?)
+    }
+
+    fn get_inflight_fd(&mut self, wish: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
+        let shape = self.log_shape(wish)?;
+        let file = InflightLog::create_file(shape).map_err(Refusal::NoInflightLog)?;
+        Ok((VhostUserInflight { mmap_size: shape.file_len(), mmap_offset: 0, ..*wish }, file))
+    }
+
+    fn set_inflight_fd(&mut self, place: &VhostUserInflight, file: File) -> Result<()> {
+        let log =
+            InflightLog::open(file, place.mmap_offset, place.mmap_size, self.log_shape(place)?);
+        Ok(self.session.change_inflight_log(log.map_err(Refusal::from)?)?)
+    }
+
+    fn set_log_base(&mut self, place: &VhostUserLog, file: File) -> Result<()> {
+        let log = DirtyLog::map(file, place.mmap_offset, place.mmap_size).map_err(Refusal::from)?;
+        Ok(self.session.change_dirty_log(log)?)
     }
 
     // The rest belong to protocol features that we do not offer.
@@ -174,14 +213,6 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
 
     fn get_shared_object(&mut self, _: VhostUserSharedMsg) -> Result<File> {
         unsupported("GET_SHARED_OBJECT")
-    }
-
-    fn get_inflight_fd(&mut self, _: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
-        unsupported("GET_INFLIGHT_FD")
-    }
-
-    fn set_inflight_fd(&mut self, _: &VhostUserInflight, _: File) -> Result<()> {
-        unsupported("SET_INFLIGHT_FD")
     }
 
     fn set_device_state_fd(
@@ -199,9 +230,5 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
 
     fn get_shmem_config(&mut self) -> Result<VhostUserShMemConfig> {
         unsupported("GET_SHMEM_CONFIG")
-    }
-
-    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
-        unsupported("SET_LOG_BASE")
     }
 }

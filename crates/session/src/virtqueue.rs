@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, IoSliceMut, Write};
+use std::io::IoSliceMut;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use gangway_poll::signal_eventfd;
 use gangway_vring::Queue;
 use rustix::io::{ReadWriteFlags, preadv2};
 
@@ -26,16 +27,8 @@ impl Notifier {
         Ok(Self(Arc::new(file)))
     }
 
-    /// Like `new`, for a file that we write. A write has no flag that would keep it from waiting.
-    pub(crate) fn outgoing(file: File) -> Result<Self, Refusal> {
-        let notifier = Self::new(file)?;
-        rustix::io::ioctl_fionbio(&*notifier.0, true).map_err(io::Error::from)?;
-        Ok(notifier)
-    }
-
     pub(crate) fn signal(&self) {
-        // An eventfd that takes no more is already signalled.
-        let _ = (&*self.0).write(&1u64.to_ne_bytes());
+        signal_eventfd(&self.0);
     }
 
     /// Clears the count of signals, and returns it.
@@ -51,6 +44,8 @@ impl Notifier {
 /// A queue that a device serves. After a fault it stays empty until the VMM sets it up again.
 pub struct Virtqueue {
     pub ring: Queue,
+    /// Another back end has served this ring before: the guest has seen a restart or a migration.
+    pub is_inherited: bool,
     pub(crate) index: usize,
     pub(crate) kick: Notifier,
     pub(crate) call: Option<Notifier>,

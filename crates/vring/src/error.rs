@@ -11,14 +11,28 @@ pub enum MemoryError {
     Overlap(RegionLayout),
     #[error("memory region {0} is not in the table")]
     Unknown(RegionLayout),
-    #[error("memory region {region} reaches past the end of its {file_len}-byte file")]
-    PastEndOfFile { region: RegionLayout, file_len: u64 },
+    #[error("shared memory ends at byte {end} of a file that has {file_len}")]
+    PastEndOfFile { end: u64, file_len: u64 },
+    #[error("shared memory is on FUSE, whose server could stall a poller: use a memfd")]
+    OnFuse,
+    #[error("a log of {len} bytes at offset {offset} is empty, misaligned or beyond 4 GiB")]
+    BadLog { offset: u64, len: u64 },
     #[error("more than {0} memory regions")]
     TooManyRegions(usize),
     #[error("more than {0} bytes of guest memory")]
     TooLarge(u64),
-    #[error("cannot map guest memory: {0}")]
+    #[error("cannot map shared memory: {0}")]
     Map(#[from] io::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum InflightError {
+    #[error("the inflight log is not one of ours: reset the guest, or go back to its back end")]
+    Foreign,
+    #[error("the inflight log has version {0}, from a later release: go back to that")]
+    Version(u64),
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
 }
 
 /// A ring that breaks the virtio specification or one of our limits.

@@ -1,8 +1,9 @@
 //! What the VMM and the driver have settled about a ring.
 
+use crate::descriptor::DESCRIPTOR_LEN;
 use crate::{GuestMemory, RingError};
 
-const MAX_SIZE: u32 = 32768;
+pub const MAX_RING_SIZE: u16 = 32768;
 
 /// The negotiated features that change how a ring works.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,8 +17,8 @@ pub struct RingFeatures {
 
 impl RingFeatures {
     pub fn check_size(self, size: u32) -> Result<u16, RingError> {
-        match size {
-            1..=MAX_SIZE if self.packed || size.is_power_of_two() => Ok(size as u16),
+        match u16::try_from(size) {
+            Ok(size @ 1..=MAX_RING_SIZE) if self.packed || size.is_power_of_two() => Ok(size),
             _ => Err(RingError::BadSize(size)),
         }
     }
@@ -31,6 +32,14 @@ pub struct RingLayout {
     pub descriptors: u64,
     pub available: u64,
     pub used: u64,
+}
+
+impl RingLayout {
+    /// The bytes in each of the three parts. The size must have been checked.
+    pub(crate) fn part_lens(self, packed: bool) -> [u32; 3] {
+        let table = DESCRIPTOR_LEN * self.size;
+        if packed { [table, 4, 4] } else { [table, 6 + 2 * self.size, 6 + 8 * self.size] }
+    }
 }
 
 /// Finds one part of a ring, as an array of `T`.

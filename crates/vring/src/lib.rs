@@ -7,7 +7,9 @@
 
 mod bytes;
 mod descriptor;
+mod dirty;
 mod error;
+mod inflight;
 mod layout;
 mod lease;
 mod mapping;
@@ -19,12 +21,15 @@ mod split;
 mod truncation;
 mod walk;
 mod window;
+mod words;
 
 pub use bytes::GuestBytes;
-pub use error::{MemoryError, RingError};
-pub use layout::{RingFeatures, RingLayout};
+pub use dirty::DirtyLog;
+pub use error::{InflightError, MemoryError, RingError};
+pub use inflight::{InflightLog, Journal, LogShape};
+pub use layout::{MAX_RING_SIZE, RingFeatures, RingLayout};
 pub use lease::Lease;
 pub use memory::{GuestMemory, MAX_REGIONS, RegionLayout};
-pub use queue::Queue;
+pub use queue::{Queue, Receipt};
 pub use walk::Head;
 pub use window::{Chain, Window};

@@ -6,8 +6,8 @@ use std::io;
 use rustix::mm::{Advice, madvise};
 use vm_memory::{FileOffset, MmapRegion};
 
+use crate::MemoryError;
 use crate::truncation::Guard;
-use crate::{MemoryError, RegionLayout};
 
 /// Nothing here locks or prefaults: the VMM punches holes in the file when pages turn private.
 pub(crate) struct Mapping {
@@ -19,18 +19,18 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
-    /// The caller has checked that the ranges in `region` do not wrap.
-    pub(crate) fn new(file: File, region: RegionLayout) -> Result<Self, MemoryError> {
+    /// The caller has checked that `offset + size` does not wrap.
+    pub(crate) fn new(file: File, offset: u64, size: u64) -> Result<Self, MemoryError> {
+        let page = page_size(&file)?;
         let metadata = file.metadata()?;
-        let file_len = metadata.len();
-        if metadata.is_file() && region.file_offset + region.size > file_len {
-            return Err(MemoryError::PastEndOfFile { region, file_len });
+        let (end, file_len) = (offset + size, metadata.len());
+        if metadata.is_file() && end > file_len {
+            return Err(MemoryError::PastEndOfFile { end, file_len });
         }
 
-        let page = page_size(&file)?;
-        let lead = region.file_offset % page;
-        let len = (lead + region.size).next_multiple_of(page) as usize;
-        let start = FileOffset::new(file, region.file_offset - lead);
+        let lead = offset % page;
+        let len = (lead + size).next_multiple_of(page) as usize;
+        let start = FileOffset::new(file, offset - lead);
         let pages = MmapRegion::from_file(start, len).map_err(io::Error::other)?;
         // SAFETY: the range was just mapped, and this advice leaves its contents alone.
         unsafe { madvise(pages.as_ptr().cast(), len, Advice::LinuxDontDump) }
@@ -40,6 +40,7 @@ impl Mapping {
         Ok(Self { guard, pages, lead: lead as usize })
     }
 
+    #[inline]
     pub(crate) fn start(&self) -> *mut u8 {
         self.pages.as_ptr().wrapping_add(self.lead)
     }
@@ -49,11 +50,12 @@ impl Mapping {
     }
 }
 
-/// hugetlbfs maps and unmaps only whole huge pages.
-fn page_size(file: &File) -> io::Result<u64> {
-    let filesystem = rustix::fs::fstatfs(file)?;
-    Ok(match filesystem.f_type {
-        libc::HUGETLBFS_MAGIC => filesystem.f_bsize as u64,
-        _ => rustix::param::page_size() as u64,
-    })
+fn page_size(file: &File) -> Result<u64, MemoryError> {
+    let filesystem = rustix::fs::fstatfs(file).map_err(io::Error::from)?;
+    match filesystem.f_type {
+        // It maps and unmaps only whole huge pages.
+        libc::HUGETLBFS_MAGIC => Ok(filesystem.f_bsize as u64),
+        libc::FUSE_SUPER_MAGIC => Err(MemoryError::OnFuse),
+        _ => Ok(rustix::param::page_size() as u64),
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::mapping::Mapping;
@@ -94,7 +95,7 @@ impl GuestMemory {
         if self.regions.iter().any(|region| region.layout.overlaps(&layout)) {
             return Err(MemoryError::Overlap(layout));
         }
-        let mapping = Arc::new(Mapping::new(file, layout)?);
+        let mapping = Arc::new(Mapping::new(file, layout.file_offset, layout.size)?);
         let position = self.count_starting_by(layout.guest_address);
         self.regions.insert(position, Region { layout, mapping });
         Ok(())
@@ -120,6 +121,20 @@ impl GuestMemory {
         self.regions
             .iter()
             .find_map(|region| region.span(region.layout.vmm_address).resolve(address, len))
+    }
+
+    /// The guest's addresses for `len` bytes that are mapped at `host`, within one region.
+    pub(crate) fn guest_range(&self, host: *const u8, len: usize) -> Option<Range<u64>> {
+        self.regions.iter().find_map(|Region { layout, mapping }| {
+            let offset = host.addr().wrapping_sub(mapping.start().addr()) as u64;
+            let start = (offset < layout.size).then(|| layout.guest_address + offset)?;
+            Some(start..start + len as u64)
+        })
+    }
+
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let layouts = self.regions.iter().map(|region| region.layout);
+        layouts.map(|layout| layout.guest_address..layout.guest_address + layout.size)
     }
 
     #[inline]

@@ -155,6 +155,15 @@ impl Window {
         unsafe { GuestBytes::new(&self.walker.memory, segments, len) }
     }
 
+    /// The guest's addresses of the writable buffers in the first `count` chains.
+    pub(crate) fn writable_ranges(&self, count: usize) -> impl Iterator<Item = Range<u64>> {
+        let Walker { memory, segments, .. } = &self.walker;
+        let chains = self.chains[self.front..].iter().take(count);
+        chains
+            .flat_map(|chain| &segments[chain.writable_start as usize..chain.end as usize])
+            .filter_map(|buffer| memory.guest_range(buffer.iov_base.cast(), buffer.iov_len))
+    }
+
     /// Removes up to `count` chains from the front.
     #[inline]
     pub(crate) fn take(&mut self, count: usize) -> &[Walked] {

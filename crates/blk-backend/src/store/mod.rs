@@ -10,11 +10,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 pub use format::ForeignFormat;
 use gangway_session::Counter;
 pub(crate) use geometry::Geometry;
+use lock::Lock;
+use rustix::fs::{Advice, fadvise};
 
 use crate::claims::Claims;
 use crate::syncs::Syncs;
@@ -48,6 +50,8 @@ pub struct ImageOptions {
     pub direct: Option<bool>,
     pub read_only: bool,
     pub lock: bool,
+    /// The guest runs elsewhere until it starts a queue here.
+    pub is_incoming: bool,
     /// The operator vouches that the image is raw, whatever it looks like.
     pub is_raw: bool,
     /// The guest's sector size.
@@ -64,9 +68,13 @@ pub enum Store {
 
 /// A raw image or a block device.
 pub struct Image {
+    path: PathBuf,
     file: Arc<File>,
     /// The same file without O_DIRECT, if it can end in the middle of a block.
     cached: Option<Arc<File>>,
+    lock: Lock,
+    /// The guest runs elsewhere, and its back end there has the lock.
+    is_away: AtomicBool,
     len: AtomicU64,
     pub(crate) geometry: Geometry,
     pub(crate) read_only: bool,
@@ -92,9 +100,6 @@ impl Image {
         }
         let open = |path: &Path| File::options().read(true).write(!options.read_only).open(path);
         let file = open(path)?;
-        if options.lock {
-            lock::take(&file, options.read_only)?;
-        }
         let len = (&file).seek(SeekFrom::End(0))?;
         if len < options.block_len.into() {
             return Err(Cause::TooSmall);
@@ -103,9 +108,18 @@ impl Image {
         let geometry = Geometry::set_up(&file, kind.is_block_device(), options.direct)?;
         let may_have_tail = kind.is_file() && geometry.coarse_block_len().is_some();
         let again = || open(Path::new(&format!("/proc/self/fd/{}", file.as_raw_fd())));
+        let (cached, file) = (may_have_tail.then(again).transpose()?.map(Arc::new), Arc::new(file));
+        let files = [&file].into_iter().chain(&cached).filter(|_| options.lock).cloned();
+        let lock = Lock::new(files.collect(), options.read_only);
+        if !options.is_incoming {
+            lock.take()?;
+        }
         Ok(Self {
-            cached: may_have_tail.then(again).transpose()?.map(Arc::new),
-            file: Arc::new(file),
+            path: path.to_owned(),
+            file,
+            cached,
+            lock,
+            is_away: options.is_incoming.into(),
             len: len.into(),
             geometry,
             read_only: options.read_only,
@@ -114,6 +128,29 @@ impl Image {
             awaited: 0.into(),
             resembles,
         })
+    }
+
+    pub(crate) fn is_away(&self) -> bool {
+        self.is_away.load(Relaxed)
+    }
+
+    /// Makes sure that nobody else does I/O for the guest. It blocks.
+    pub(crate) fn take_over(&self, inflight_log: Option<u64>) -> Result<(), ImageError> {
+        let attempt = || {
+            if self.is_away() {
+                self.lock.take()?;
+                self.is_away.store(false, Relaxed);
+                // Another host may have written to the store.
+                fadvise(&self.file, 0, None, Advice::DontNeed).map_err(io::Error::from)?;
+            }
+            inflight_log.map_or(Ok(()), |id| self.lock.fence(id))
+        };
+        attempt().map_err(|cause| ImageError { path: self.path.clone(), cause })
+    }
+
+    pub(crate) fn hand_over(&self) {
+        self.is_away.store(true, Relaxed);
+        self.lock.release();
     }
 
     #[inline]

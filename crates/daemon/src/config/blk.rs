@@ -48,9 +48,17 @@ impl FromStr for BlkSpec {
         let store = match (path, null) {
             (Some(path), None) => {
                 let (lock, is_raw) = (lock.unwrap_or(true), format.is_some());
+                let is_incoming = endpoint.is_incoming;
                 StoreSpec::Image {
                     path,
-                    options: ImageOptions { direct, read_only, lock, is_raw, block_len },
+                    options: ImageOptions {
+                        direct,
+                        read_only,
+                        lock,
+                        is_incoming,
+                        is_raw,
+                        block_len,
+                    },
                 }
             }
             (None, Some(_)) if direct.or(lock).is_some() || format.is_some() => {

@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::spec::Fields;
+use nix::unistd::{Group, User};
+
+use super::spec::{Fields, on_off};
+use crate::socket::Access;
 
 /// vhost-user names a queue's notifiers with one byte.
 pub const MAX_VIRTQUEUES: u16 = 256;
@@ -18,6 +21,8 @@ pub struct EndpointSpec {
     pub socket: PathBuf,
     pub name: String,
     pub mode: Mode,
+    pub access: Access,
+    pub is_incoming: bool,
 }
 
 impl EndpointSpec {
@@ -30,6 +35,11 @@ impl EndpointSpec {
             "client" => Ok(Mode::Client),
             _ => Err("expected server or client"),
         })?;
+        let access = take_access(fields)?;
+        if mode == Some(Mode::Client) && access != Access::default() {
+            return Err("with mode=client, the socket's owner and mode are the VMM's to set".into());
+        }
+        let is_incoming = fields.take_with("incoming", on_off)?.unwrap_or(false);
         let stem = |socket: &Path| {
             socket.file_stem().unwrap_or(socket.as_os_str()).to_string_lossy().into_owned()
         };
@@ -37,6 +47,25 @@ impl EndpointSpec {
             name: name.unwrap_or_else(|| stem(&socket)),
             socket,
             mode: mode.unwrap_or(Mode::Server),
+            access,
+            is_incoming,
         }))
     }
+}
+
+fn take_access(fields: &mut Fields) -> Result<Access, String> {
+    let user = |name: &str| Some(User::from_name(name).ok()??.uid.as_raw());
+    let group = |name: &str| Some(Group::from_name(name).ok()??.gid.as_raw());
+    let id = |text: &str, look_up: fn(&str) -> Option<u32>, complaint| {
+        text.parse().ok().filter(|&id| id != u32::MAX).or_else(|| look_up(text)).ok_or(complaint)
+    };
+    Ok(Access {
+        owner: fields.take_with("socket-owner", |text| id(text, user, "there is no such user"))?,
+        group: fields
+            .take_with("socket-group", |text| id(text, group, "there is no such group"))?,
+        permissions: fields.take_with("socket-mode", |text| {
+            let bits = u32::from_str_radix(text, 8).ok().filter(|&bits| bits <= 0o777);
+            bits.ok_or("expected octal permissions like 0660")
+        })?,
+    })
 }

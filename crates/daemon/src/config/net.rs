@@ -38,7 +38,10 @@ impl FromStr for NetSpec {
             .take_with("coalesce-max-hold", duration_in(rules.hold..=Rules::MAX_HOLD))?
             .unwrap_or(rules.hold);
         fields.finish()?;
-        Ok(Self { endpoint: endpoint?, port, guest: GuestOptions { queue_pairs, rules, max_hold } })
+        let endpoint = endpoint?;
+        let guest =
+            GuestOptions { queue_pairs, rules, max_hold, is_incoming: endpoint.is_incoming };
+        Ok(Self { endpoint, port, guest })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The virtio-net device: a switch port with pairs of receive and transmit queues.
 
 pub(crate) mod express;
+mod rarp;
 mod receive;
 mod rx_queue;
 mod rx_ring;
@@ -8,6 +9,7 @@ mod shared;
 mod transmit;
 
 use std::collections::{HashMap, HashSet};
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +26,7 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_MQ, VIRTIO_
 use crate::fabric::Shards;
 use crate::header::{self, RECEIVE_FEATURES, SEND_FEATURES};
 use crate::ingress::Source;
+use crate::mac_table::MacTable;
 use crate::port::{Egress, PortInfo};
 use crate::shard::kick_tag;
 use crate::{Fabric, NetCounters, PortOptions, Tally};
@@ -34,6 +37,8 @@ pub struct GuestOptions {
     /// What each VMM starts with. Its guest may ask for less, and for a hold up to `max_hold`.
     pub rules: Rules,
     pub max_hold: Duration,
+    /// The guest runs elsewhere until it starts a queue here.
+    pub is_incoming: bool,
 }
 
 pub struct NetDevice {
@@ -44,6 +49,8 @@ pub struct NetDevice {
     transmitters: HashMap<usize, TaskHandle<TxQueue>>,
     /// The receive queues that the shards know, with a ring or waiting for one.
     receivers: HashSet<usize>,
+    /// The guest runs elsewhere, so its address may turn up behind another port.
+    is_away: bool,
 }
 
 impl NetDevice {
@@ -59,7 +66,12 @@ impl NetDevice {
         let receiver = |shard| Egress::Guest(Receiver::new(Arc::clone(&shared), shard));
         let port =
             fabric.add_port(DeviceStatus::new(name, "net"), port, (0..shards.len()).map(receiver));
-        Self { port, shared, shards, transmitters: HashMap::new(), receivers: HashSet::new() }
+        let (transmitters, receivers) = Default::default();
+        let mut device = Self { port, shared, shards, transmitters, receivers, is_away: false };
+        if options.is_incoming {
+            device.depart();
+        }
+        device
     }
 
     pub fn counters(&self) -> Arc<NetCounters> {
@@ -88,6 +100,14 @@ impl NetDevice {
             cx.watch(queue.kick_file(), tag);
             receiver.attach(queue, fresh, cx.now, tally);
         });
+    }
+
+    /// Changes each poller's copy of the port's switch.
+    fn change_addresses(&self, change: fn(&mut MacTable, &PortInfo)) {
+        for shard in self.shards.iter() {
+            let port = Arc::clone(&self.port);
+            shard.call(move |shard, _| change(&mut shard.switches[port.switch].macs, &port));
+        }
     }
 
     /// Runs `action` on the poller of a pair.
@@ -120,6 +140,31 @@ impl Device for NetDevice {
         2 * usize::from(self.shared.options.queue_pairs)
     }
 
+    fn can_announce(&self) -> bool {
+        true
+    }
+
+    fn announce(&mut self, address: [u8; 6]) {
+        rarp::send(address, &self.port, &self.shards[self.shared.shard_of(0)]);
+    }
+
+    fn arrive(&mut self, _: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>> {
+        if std::mem::take(&mut self.is_away) {
+            self.change_addresses(|macs, port| {
+                port.options.mac.into_iter().for_each(|address| macs.fix(port.number, address));
+            });
+        }
+        Ok(())
+    }
+
+    fn depart(&mut self) {
+        self.is_away = true;
+        self.change_addresses(|macs, port| match port.options.mac {
+            Some(address) => macs.unfix(address),
+            None => macs.forget(port.number),
+        });
+    }
+
     fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
         match queue.index() % 2 {
             0 => self.attach_receiver(queue, negotiated),
@@ -148,9 +193,6 @@ impl Device for NetDevice {
 
     fn disconnected(&mut self) {
         self.shared.set_rules(self.shared.options.rules);
-        let PortInfo { number, switch, .. } = *self.port;
-        for shard in self.shards.iter() {
-            shard.call(move |shard, _| shard.switches[switch].macs.forget(number));
-        }
+        self.change_addresses(|macs, port| macs.forget(port.number));
     }
 }

@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use libc::{c_int, c_short, ifreq};
@@ -103,20 +102,4 @@ fn open_socket(family: AddressFamily) -> io::Result<OwnedFd> {
 
 pub(super) fn check(result: c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-/// Keeps trying for a while, since the kernel frees a queue some time after its last owner's exit.
-pub(super) fn while_busy<T, E>(
-    attempt: impl Fn() -> Result<T, E>,
-    is_busy: impl Fn(&E) -> bool,
-) -> Result<T, E> {
-    let deadline = Instant::now() + Duration::from_secs(2);
-    loop {
-        match attempt() {
-            Err(error) if is_busy(&error) && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(20));
-            }
-            outcome => return outcome,
-        }
-    }
 }

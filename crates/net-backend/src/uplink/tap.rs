@@ -9,9 +9,10 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
 use gangway_reassembly::Capabilities;
+use gangway_session::while_busy;
 use libc::{c_int, c_uint};
 
-use super::interface::{Interface, InterfaceError, check, while_busy};
+use super::interface::{Interface, InterfaceError, check};
 use crate::header::HEADER_LEN;
 
 /// The kernel allows 256, and we take two for each poller.

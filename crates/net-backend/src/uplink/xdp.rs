@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use gangway_reassembly::Capabilities;
-use gangway_session::DeviceStatus;
+use gangway_session::{DeviceStatus, while_busy};
 use rustix::io::Errno;
 use xdp::nic::NicIndex;
 
 use super::bpf::Redirect;
-use super::interface::{Interface, InterfaceError, make_promiscuous, while_busy};
+use super::interface::{Interface, InterfaceError, make_promiscuous};
 use super::reader::{BATCH, Wire};
 use super::xdp_socket::{MAX_FRAME_LEN, Socket};
 use crate::Tally;
@@ -82,8 +82,9 @@ impl Nic {
         // A driver that cannot tell has one queue.
         let queues =
             NicIndex::new(index).queue_counts().map_or(1, |queues| queues.rx_count().max(1));
+        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
         let redirect =
-            Redirect::attach(index, queues).map_err(|error| {
+            while_busy(|| Redirect::attach(index, queues), is_busy).map_err(|error| {
                 match Errno::from_io_error(&error) {
                     Some(Errno::RANGE) => Cause::LargeMtu(mtu),
                     _ => error.into(),
@@ -91,7 +92,7 @@ impl Nic {
             })?;
         let open = |queue| {
             let bind = || Socket::bind(index, queue, mtu + LINK_OVERHEAD);
-            let socket = while_busy(bind, |error| error.kind() == io::ErrorKind::ResourceBusy)?;
+            let socket = while_busy(bind, is_busy)?;
             redirect.route(queue, &socket.file()).map(|()| socket)
         };
         let sockets = (0..queues).map(open).collect::<io::Result<_>>()?;

@@ -26,11 +26,11 @@ impl Fields {
         layout: RingLayout,
         size: u16,
     ) -> Result<Self, RingError> {
-        let entries = u32::from(size);
+        let [descriptors, available, used] = layout.part_lens(false);
         Ok(Self {
-            descriptors: resolve_part(&memory, layout.descriptors, DESCRIPTOR_LEN * entries, 16)?,
-            available: resolve_part(&memory, layout.available, 6 + 2 * entries, 2)?,
-            used: resolve_part(&memory, layout.used, 6 + 8 * entries, 4)?,
+            descriptors: resolve_part(&memory, layout.descriptors, descriptors, 16)?,
+            available: resolve_part(&memory, layout.available, available, 2)?,
+            used: resolve_part(&memory, layout.used, used, 4)?,
             size,
             _memory: memory,
         })
@@ -71,9 +71,14 @@ impl Fields {
     }
 
     #[inline]
-    fn load_available(&self, word: usize) -> u16 {
+    fn available_word(&self, word: usize) -> &AtomicU16 {
         // SAFETY: `new` resolved `size + 3` aligned words, and no caller in this file asks for more.
-        u16::from_le(unsafe { &*self.available.add(word) }.load(Acquire))
+        unsafe { &*self.available.add(word) }
+    }
+
+    #[inline]
+    fn load_available(&self, word: usize) -> u16 {
+        u16::from_le(self.available_word(word).load(Acquire))
     }
 
     #[inline]
@@ -89,6 +94,10 @@ impl Fields {
     #[inline]
     pub(super) fn available_head(&self, position: u16) -> u16 {
         self.load_available(2 + self.slot(position))
+    }
+
+    pub(super) fn set_available_head(&self, position: u16, head: u16) {
+        self.available_word(2 + self.slot(position)).store(head.to_le(), Release);
     }
 
     #[inline]

@@ -29,21 +29,20 @@ pub(crate) struct SplitRing {
 }
 
 impl SplitRing {
-    /// Starts at position `base` of the available ring, and where the used ring stands.
+    /// Starts where the used ring stands. After a clean stop that is the VMM's base too, and after
+    /// a crash VMMs disagree on what to send.
     pub(crate) fn new(
         memory: Arc<GuestMemory>,
         layout: RingLayout,
         features: RingFeatures,
-        base: u32,
     ) -> Result<Self, RingError> {
-        let base = u16::try_from(base).map_err(|_| RingError::BadBase(base))?;
         let fields = Fields::new(memory, layout, features.check_size(layout.size)?)?;
         let used = fields.used_index();
         Ok(Self {
             fields,
             event_index: features.event_index,
-            next_walk: base,
-            known_available: base,
+            next_walk: used,
+            known_available: used,
             next_used: used,
             published_used: used,
             suppressed_at: None,
@@ -52,6 +51,25 @@ impl SplitRing {
 
     pub(crate) fn base(&self, window: &Window) -> u16 {
         self.next_walk.wrapping_sub(window.len() as u16)
+    }
+
+    pub(crate) fn used_position(&self) -> u16 {
+        self.published_used
+    }
+
+    /// Makes unfinished heads the next in the ring. Returns false if it lacks fewer.
+    ///
+    /// The entries that this overwrites were all taken before, so the driver has no more use for
+    /// them. A base alone then describes the ring again, as a migration needs.
+    pub(crate) fn put_back(&self, heads: &[[u64; 2]]) -> bool {
+        let lent = self.fields.available_index().wrapping_sub(self.next_used);
+        if heads.len() > lent.min(self.fields.size()).into() {
+            return false;
+        }
+        for (offset, &[head, _]) in (0..).zip(heads) {
+            self.fields.set_available_head(self.next_used.wrapping_add(offset), head as u16);
+        }
+        true
     }
 
     #[inline]
@@ -121,20 +139,20 @@ impl SplitRing {
     }
 
     #[inline]
-    pub(crate) fn publish(&mut self) -> bool {
+    pub(crate) fn publish(&mut self) -> Option<bool> {
         let (old, new) = (self.published_used, self.next_used);
         if old == new {
-            return false;
+            return None;
         }
         self.fields.set_used_index(new);
         self.published_used = new;
         // Either the driver sees the index, or we see that it went to sleep.
         fence(Ordering::SeqCst);
-        if self.event_index {
+        Some(if self.event_index {
             self.fields.used_event().wrapping_sub(old) < new.wrapping_sub(old)
         } else {
             u32::from(self.fields.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0
-        }
+        })
     }
 
     pub(crate) fn suppress_kicks(&mut self) {

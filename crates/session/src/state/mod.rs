@@ -1,32 +1,37 @@
 //! The state of one connection. Every change goes: detach, change, attach.
 
+mod logs;
+mod negotiation;
+
 use std::fs::File;
 use std::sync::Arc;
 
-use gangway_vring::{GuestMemory, MemoryError, Queue, RingFeatures, RingLayout};
+use gangway_vring::{DirtyLog, GuestMemory, InflightLog, MemoryError, Queue, RingLayout};
+use negotiation::VHOST_USER_F_PROTOCOL_FEATURES;
 use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
-use virtio_bindings::virtio_config::{
-    VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED, VIRTIO_F_VERSION_1,
-};
-use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 
 use crate::error::Refusal;
 use crate::virtqueue::Notifier;
 use crate::{Device, Features, Virtqueue};
-
-const VHOST_USER_F_PROTOCOL_FEATURES: u32 = 30;
 
 /// What the VMM has told us about one queue.
 #[derive(Clone, Default)]
 pub(crate) struct QueueSetup {
     pub(crate) layout: RingLayout,
     pub(crate) base: u32,
+    /// `base` comes from our own last detachment. A VMM's can be out of date.
+    pub(crate) base_is_ours: bool,
+    pub(crate) used_address_in_log: Option<u64>,
+    /// The base at which the ring started in a migration, unless a dirty log has come since.
+    start_under_old_log: Option<u32>,
     /// Present from the queue's start until its stop.
     pub(crate) kick: Option<Notifier>,
     pub(crate) call: Option<Notifier>,
     pub(crate) error: Option<Notifier>,
     pub(crate) enabled: bool,
     attached: bool,
+    was_ever_attached: bool,
 }
 
 pub(crate) struct Session<'a> {
@@ -35,6 +40,8 @@ pub(crate) struct Session<'a> {
     protocol: Protocol,
     memory: Arc<GuestMemory>,
     queues: Vec<QueueSetup>,
+    inflight_log: Option<InflightLog>,
+    dirty_log: Option<Arc<DirtyLog>>,
 }
 
 impl<'a> Session<'a> {
@@ -46,69 +53,9 @@ impl<'a> Session<'a> {
             protocol: Protocol::empty(),
             memory: Arc::default(),
             queues: vec![QueueSetup::default(); device.queue_count()],
+            inflight_log: None,
+            dirty_log: None,
             device,
-        }
-    }
-
-    pub(crate) fn offered_features(&self) -> u64 {
-        let common = Features::of(&[
-            VIRTIO_F_VERSION_1,
-            VIRTIO_RING_F_INDIRECT_DESC,
-            VIRTIO_RING_F_EVENT_IDX,
-            VIRTIO_F_RING_PACKED,
-            VHOST_USER_F_PROTOCOL_FEATURES,
-            // QEMU demands this for a confidential VM, with REPLY_ACK and BACKEND_REQ.
-            VIRTIO_F_ACCESS_PLATFORM,
-        ]);
-        common.0 | self.device.features().0
-    }
-
-    pub(crate) fn offered_protocol(&self) -> Protocol {
-        let mut offer = Protocol::MQ
-            | Protocol::REPLY_ACK
-            | Protocol::BACKEND_REQ
-            | Protocol::CONFIGURE_MEM_SLOTS;
-        offer.set(Protocol::CONFIG, self.device.has_config());
-        offer
-    }
-
-    pub(crate) fn negotiate_protocol(&mut self, bits: u64) -> Result<(), Refusal> {
-        match bits & !self.offered_protocol().bits() {
-            0 => self.protocol = Protocol::from_bits_truncate(bits),
-            extra => return Err(Refusal::UnofferedProtocolFeatures(extra)),
-        }
-        Ok(())
-    }
-
-    pub(crate) fn acks_replies(&self) -> bool {
-        self.protocol.contains(Protocol::REPLY_ACK)
-    }
-
-    pub(crate) fn negotiate(&mut self, features: Features) -> Result<(), Refusal> {
-        if let extra @ 1.. = features.0 & !self.offered_features() {
-            return Err(Refusal::UnofferedFeatures(extra));
-        }
-        // QEMU clears this bit unless addresses need a vIOMMU's translation, which we would have to
-        // ask for over BACKEND_REQ. cloud-hypervisor leaves it set for a confidential VM, but has
-        // no such channel and uses guest-physical addresses.
-        if features.has(VIRTIO_F_ACCESS_PLATFORM) && self.protocol.contains(Protocol::BACKEND_REQ) {
-            return Err(Refusal::BehindIommu);
-        }
-        // QEMU repeats the message for each queue pair, while the earlier ones run.
-        if features != self.features {
-            self.abandon_all();
-            self.features = features;
-            self.attach_all()?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn ring_features(&self) -> RingFeatures {
-        RingFeatures {
-            indirect: self.features.has(VIRTIO_RING_F_INDIRECT_DESC),
-            event_index: self.features.has(VIRTIO_RING_F_EVENT_IDX),
-            packed: self.features.has(VIRTIO_F_RING_PACKED),
-            in_order: self.features.has(VIRTIO_F_IN_ORDER),
         }
     }
 
@@ -118,7 +65,7 @@ impl<'a> Session<'a> {
     ) -> Result<(), Refusal> {
         let mut memory = GuestMemory::clone(&self.memory);
         change(&mut memory)?;
-        (0..self.queues.len()).for_each(|index| self.detach(index));
+        self.detach_all();
         self.memory = Arc::new(memory);
         self.attach_all()
     }
@@ -136,13 +83,16 @@ impl<'a> Session<'a> {
         let result = change(&mut self.queues[index]);
         if was_wanted && !self.is_wanted(index) {
             self.device.abandon(index);
+            if self.is_logging() && !(0..self.queues.len()).any(|other| self.is_wanted(other)) {
+                self.device.depart();
+            }
         }
         self.attach(index)?;
         Ok(result)
     }
 
     pub(crate) fn change_call(&mut self, index: usize, file: Option<File>) -> Result<(), Refusal> {
-        let call = file.map(Notifier::outgoing).transpose()?;
+        let call = file.map(Notifier::new).transpose()?;
         let was_running = self.queues.get(index).is_some_and(|queue| queue.attached);
         // The last interrupt may have gone to a file that the VMM no longer reads.
         let catch_up = call.clone().filter(|_| was_running);
@@ -155,6 +105,7 @@ impl<'a> Session<'a> {
     pub(crate) fn reset(&mut self) {
         self.abandon_all();
         self.queues.fill(QueueSetup::default());
+        self.inflight_log = None;
     }
 
     /// A disabled queue is left alone, so that a VMM which pauses that way loses nothing.
@@ -177,22 +128,39 @@ impl<'a> Session<'a> {
         if !self.features.has(VIRTIO_F_VERSION_1) {
             return Err(Refusal::LegacyDriver);
         }
-        let status = Arc::clone(self.device.status());
-        match Queue::new(Arc::clone(&self.memory), setup.layout, self.ring_features(), setup.base) {
-            Ok(ring) => {
-                let (call, error) = (setup.call.clone(), setup.error.clone());
-                let queue = Virtqueue { ring, index, kick, call, error, status, broken: false };
-                self.device.attach(queue, self.features);
-                self.queues[index].attached = true;
-                if index == 0 && self.protocol.contains(Protocol::CONFIG) {
-                    self.device.status().config_notice.remind();
-                }
-            }
+        let (memory, status) = (Arc::clone(&self.memory), Arc::clone(self.device.status()));
+        let mut ring = match Queue::new(memory, setup.layout, self.ring_features(), setup.base) {
+            Ok(ring) => ring,
             // No refusal: firmware may put its ring in private memory, and a VMM may take a region
             // away just to add a larger one.
-            Err(error) => status.warn(format_args!("queue {index} cannot run: {error}")),
+            Err(error) => {
+                status.warn(format_args!("queue {index} cannot run: {error}"));
+                return Ok(());
+            }
+        };
+        self.device
+            .arrive(self.inflight_log.as_ref().map(InflightLog::id))
+            .map_err(Refusal::Device)?;
+        self.take_over(index, &mut ring);
+
+        let setup = &mut self.queues[index];
+        let is_inherited = !setup.was_ever_attached && ring.has_run();
+        (setup.attached, setup.was_ever_attached) = (true, true);
+        let (call, error) = (setup.call.clone(), setup.error.clone());
+        // Our predecessor may have died between a completion and its interrupt.
+        call.iter().filter(|_| is_inherited).for_each(Notifier::signal);
+        let queue =
+            Virtqueue { ring, is_inherited, index, kick, call, error, status, broken: false };
+        self.device.attach(queue, self.features);
+        self.save_device_state();
+        if index == 0 && self.protocol.contains(Protocol::CONFIG) {
+            self.device.status().config_notice.remind();
         }
         Ok(())
+    }
+
+    fn detach_all(&mut self) {
+        (0..self.queues.len()).for_each(|index| self.detach(index));
     }
 
     fn detach(&mut self, index: usize) {
@@ -202,7 +170,7 @@ impl<'a> Session<'a> {
             // Whoever serves the ring next looks at it first, and then relies on kicks.
             let _ = queue.ring.request_kick();
             queue.count_kicks();
-            setup.base = queue.ring.base();
+            (setup.base, setup.base_is_ours) = (queue.ring.base(), true);
         }
     }
 

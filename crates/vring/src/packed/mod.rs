@@ -1,12 +1,17 @@
 //! The device's side of a packed ring (virtio 1.2, section 2.8).
 
+mod position;
+mod recovery;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use position::{LAP_FLAGS, Position};
+use recovery::{BATCH_UNDER_WAY, END_OF_BATCH};
 use virtio_bindings::virtio_ring::{
-    VRING_DESC_F_WRITE, VRING_PACKED_DESC_F_AVAIL, VRING_PACKED_DESC_F_USED,
-    VRING_PACKED_EVENT_FLAG_DESC, VRING_PACKED_EVENT_FLAG_DISABLE, VRING_PACKED_EVENT_FLAG_ENABLE,
+    VRING_DESC_F_WRITE, VRING_PACKED_EVENT_FLAG_DESC, VRING_PACKED_EVENT_FLAG_DISABLE,
+    VRING_PACKED_EVENT_FLAG_ENABLE,
 };
 
 use crate::descriptor::{DESCRIPTOR_LEN, Descriptor};
@@ -14,47 +19,12 @@ use crate::layout::resolve_part;
 use crate::walk::Head;
 use crate::{GuestMemory, RingError, RingFeatures, RingLayout, Window, prefetch};
 
-const AVAILABLE: u32 = 1 << VRING_PACKED_DESC_F_AVAIL;
-const USED: u32 = 1 << VRING_PACKED_DESC_F_USED;
 const PER_LINE: u32 = prefetch::CACHE_LINE as u32 / DESCRIPTOR_LEN;
-const WRAP_BIT: u16 = 1 << 15;
 
-/// A slot of the ring, and the flags that mark it as available in the lap in which it is reached.
-#[derive(Clone, Copy)]
-struct Position {
-    slot: u32,
-    lap: u32,
-}
-
-impl Position {
-    fn decode(bits: u16) -> Self {
-        let lap = if bits & WRAP_BIT != 0 { AVAILABLE } else { USED };
-        Self { slot: (bits & !WRAP_BIT).into(), lap }
-    }
-
-    fn encode(self) -> u16 {
-        self.slot as u16 | if self.lap == AVAILABLE { WRAP_BIT } else { 0 }
-    }
-
-    #[inline]
-    fn in_other_lap(self) -> Self {
-        Self { lap: self.lap ^ (AVAILABLE | USED), ..self }
-    }
-
-    /// `count` is at most `size`.
-    #[inline]
-    fn plus(self, count: u32, size: u32) -> Self {
-        match (self.slot + count).checked_sub(size) {
-            Some(slot) => Self { slot, ..self.in_other_lap() },
-            None => Self { slot: self.slot + count, ..self },
-        }
-    }
-
-    /// How many entries lie between `earlier` and this, within two laps.
-    fn since(self, earlier: Self, size: u32) -> u32 {
-        let laps = if self.lap == earlier.lap { 2 } else { 1 };
-        (laps * size + self.slot - earlier.slot) % (2 * size)
-    }
+/// The second half of a descriptor.
+#[inline]
+fn upper_word(len: u32, id: u16, flags: u32) -> u64 {
+    u64::from(len) | u64::from(id) << 32 | u64::from(flags) << 48
 }
 
 pub(crate) struct PackedRing {
@@ -67,6 +37,7 @@ pub(crate) struct PackedRing {
     device_event: *const AtomicU32,
     event_index: bool,
     next_walk: Position,
+    next_accept: Position,
     next_used: Position,
     /// The entries that we have neither walked nor yet to complete.
     with_driver: u32,
@@ -89,15 +60,16 @@ impl PackedRing {
         if start.slot >= size {
             return Err(RingError::BadBase(base));
         }
-        let table_len = DESCRIPTOR_LEN * layout.size;
+        let [descriptors, available, used] = layout.part_lens(true);
         Ok(Self {
-            descriptors: resolve_part(&memory, layout.descriptors, table_len, 16)?,
-            driver_event: resolve_part(&memory, layout.available, 4, 4)?,
-            device_event: resolve_part(&memory, layout.used, 4, 4)?,
+            descriptors: resolve_part(&memory, layout.descriptors, descriptors, 16)?,
+            driver_event: resolve_part(&memory, layout.available, available, 4)?,
+            device_event: resolve_part(&memory, layout.used, used, 4)?,
             _memory: memory,
             size,
             event_index: features.event_index,
             next_walk: start,
+            next_accept: start,
             next_used: start,
             with_driver: size,
             published_used: start,
@@ -106,8 +78,7 @@ impl PackedRing {
     }
 
     pub(crate) fn base(&self, window: &Window) -> u32 {
-        let lap_before = self.next_walk.in_other_lap();
-        let available = lap_before.plus(self.size - window.ring_entries() as u32, self.size);
+        let available = self.next_walk.minus(window.ring_entries() as u32, self.size);
         u32::from(available.encode()) | u32::from(self.next_used.encode()) << 16
     }
 
@@ -130,7 +101,7 @@ impl PackedRing {
     #[inline]
     fn offered(&self, position: Position) -> Option<Descriptor> {
         let first = self.descriptor(position);
-        (u32::from(first.flags) & (AVAILABLE | USED) == position.lap).then_some(first)
+        (u32::from(first.flags) & LAP_FLAGS == position.lap).then_some(first)
     }
 
     #[inline]
@@ -165,42 +136,68 @@ impl PackedRing {
         let (mut next, mut with_driver) = (self.next_used, self.with_driver);
         let (size, descriptors) = (self.size, self.descriptors);
         self.unpublished.extend(chains.map(|(head, written)| {
-            let flags = if next.lap == AVAILABLE { AVAILABLE | USED } else { 0 }
-                | if written > 0 { VRING_DESC_F_WRITE } else { 0 };
-            let word = u64::from(written) | u64::from(head.id) << 32 | u64::from(flags) << 48;
+            let flags = next.used_flags() | if written > 0 { VRING_DESC_F_WRITE } else { 0 };
+            let word = upper_word(written, head.id, flags);
             let slot = next.slot;
             prefetch::for_writing(descriptors.wrapping_add(slot as usize).cast());
             // Even a head from another queue must not lead outside this ring.
             let entries = u32::from(head.ring_entries).min(size - with_driver);
             next = next.plus(entries, size);
             with_driver += entries;
-            (slot, word.to_le())
+            (slot, word)
         }));
         (self.next_used, self.with_driver) = (next, with_driver);
     }
 
+    /// The first slot goes last, so that the driver sees all or none.
     #[inline]
-    pub(crate) fn publish(&mut self) -> bool {
-        let Some((&(slot, word), rest)) = self.unpublished.split_first() else { return false };
-        for &(slot, word) in rest {
-            self.entry(slot)[1].store(word, Relaxed);
+    fn store_batch(&mut self, len: u32) {
+        let id = |word: u64| (word >> 32) as u16;
+        let store = |slot, word: u64| self.entry(slot)[1].store(word.to_le(), Release);
+        let Some((&(first_slot, first), rest)) = self.unpublished.split_first() else { return };
+        let end_mark = upper_word(0, 0, END_OF_BATCH);
+        if len <= 1 {
+            store(first_slot, first | end_mark);
+        } else {
+            let (last_slot, last) = rest.last().copied().unwrap_or((first_slot, first));
+            let end = self.next_used.minus(1, self.size);
+            // The driver skips the later slots of a chain, so the mark can go in one of those too.
+            let end_word = if end.slot == last_slot {
+                last
+            } else {
+                upper_word(0, id(last), end.used_flags())
+            };
+            store(
+                first_slot,
+                upper_word(len, id(first), self.published_used.lap | BATCH_UNDER_WAY),
+            );
+            rest.iter().for_each(|&(slot, word)| store(slot, word));
+            store(end.slot, end_word | end_mark);
+            store(first_slot, first);
         }
-        // The first goes last, so that the driver sees all or none.
-        self.entry(slot)[1].store(word, Release);
         self.unpublished.clear();
-        let first = std::mem::replace(&mut self.published_used, self.next_used);
+    }
+
+    #[inline]
+    pub(crate) fn publish(&mut self) -> Option<bool> {
+        if self.unpublished.is_empty() {
+            return None;
+        }
+        let first = self.published_used;
+        let len = self.next_used.since(first, self.size);
+        self.store_batch(len);
+        self.published_used = self.next_used;
         // Either the driver sees the completions, or we see that it went to sleep.
         fence(SeqCst);
         // SAFETY: `new` resolved this aligned word.
         let event = u32::from_le(unsafe { &*self.driver_event }.load(Relaxed));
-        match event >> 16 & 3 {
+        Some(match event >> 16 & 3 {
             VRING_PACKED_EVENT_FLAG_DISABLE => false,
             VRING_PACKED_EVENT_FLAG_DESC if self.event_index => {
-                Position::decode(event as u16).since(first, self.size)
-                    < self.next_used.since(first, self.size)
+                Position::decode(event as u16).since(first, self.size) < len
             }
             _ => true,
-        }
+        })
     }
 
     fn set_device_event(&self, flags: u32) {

@@ -1,10 +1,14 @@
 //! The device's side of a virtqueue, split or packed.
 
+mod succession;
+
 use std::sync::Arc;
 
+use crate::dirty::Tracker;
+use crate::inflight::RecordId;
 use crate::packed::PackedRing;
 use crate::split::SplitRing;
-use crate::{GuestBytes, GuestMemory, Head, RingError, RingFeatures, RingLayout, Window};
+use crate::{GuestBytes, GuestMemory, Head, Journal, RingError, RingFeatures, RingLayout, Window};
 
 /// The most chains in one call of [`Queue::fill_plain`].
 const PLAIN_BATCH: usize = 32;
@@ -14,14 +18,25 @@ enum Ring {
     Packed(PackedRing),
 }
 
+/// Stands for a chain from its [`Queue::accept`] to its [`Queue::answer`].
+#[derive(Clone, Copy)]
+pub struct Receipt {
+    head: Head,
+    record: RecordId,
+    /// Its key in the tracker, if there is one.
+    noted: u32,
+}
+
 /// A queue works in batches: [`fill`](Self::fill) checks chains into a private window, the device
 /// looks at them and [`take`](Self::take)s the ones it can serve, and [`publish`](Self::publish)
 /// shows the driver all completions with one store.
 pub struct Queue {
     ring: Ring,
     window: Window,
-    size: usize,
+    layout: RingLayout,
     in_order: bool,
+    journal: Option<Journal>,
+    tracker: Option<Box<Tracker>>,
 }
 
 // SAFETY: the pointers lead into the ring's memory, which any thread may use and which moves with
@@ -29,7 +44,7 @@ pub struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
-    /// `base` is as vhost-user gives it.
+    /// `base` is as vhost-user gives it. Only a packed ring needs one.
     pub fn new(
         memory: Arc<GuestMemory>,
         layout: RingLayout,
@@ -40,9 +55,17 @@ impl Queue {
         let ring = if features.packed {
             Ring::Packed(PackedRing::new(memory, layout, features, base)?)
         } else {
-            Ring::Split(SplitRing::new(memory, layout, features, base)?)
+            Ring::Split(SplitRing::new(memory, layout, features)?)
         };
-        Ok(Self { ring, window, size: layout.size as usize, in_order: features.in_order })
+        Ok(Self { ring, window, layout, in_order: features.in_order, journal: None, tracker: None })
+    }
+
+    #[inline]
+    fn used_position(&self) -> u16 {
+        match &self.ring {
+            Ring::Split(ring) => ring.used_position(),
+            Ring::Packed(ring) => ring.used_position(),
+        }
     }
 
     /// The position of the first chain that was not taken, where a successor would start.
@@ -60,7 +83,7 @@ impl Queue {
 
     /// Whether waiting would add nothing to the window, unless some of it is taken first.
     pub fn window_is_full(&self) -> bool {
-        self.window.ring_entries() >= self.size || !self.window.has_room()
+        self.window.ring_entries() >= self.layout.size as usize || !self.window.has_room()
     }
 
     /// Adds up to `limit` chains to the window and returns how many. A malformed chain is an error
@@ -76,10 +99,40 @@ impl Queue {
         }
     }
 
-    /// Removes the first chain from the window, and returns its head and writable length. The
-    /// device owes the driver a [`complete`](Self::complete) for it.
+    /// Removes the first chain from the window, for a device that completes chains in any order and
+    /// at any time. A queue is used either this way or with [`take`](Self::take).
+    #[inline]
+    pub fn accept(&mut self) -> Option<Receipt> {
+        let noted = self.tracker.as_mut().map_or(0, |tracker| tracker.note_chain(&self.window));
+        let head = self.window.take(1).first()?.head;
+        let record = match (&mut self.journal, &mut self.ring) {
+            (None, _) => None,
+            (Some(journal), Ring::Split(_)) => journal.add(None, [head.id.into(), 0]),
+            (Some(journal), Ring::Packed(ring)) => (0..head.ring_entries)
+                .fold(None, |chain, _| journal.add(chain, ring.accept_descriptor())),
+        };
+        Some(Receipt { head, record, noted })
+    }
+
+    /// Returns an accepted chain to the driver, with `written` bytes in it, at the next `publish`.
+    #[inline]
+    pub fn answer(&mut self, receipt: Receipt, written: u32) {
+        if let Some(tracker) = &mut self.tracker {
+            tracker.mark_noted(receipt.noted);
+        }
+        if let Some(journal) = &mut self.journal {
+            journal.stamp(receipt.record);
+        }
+        self.complete(receipt.head, written);
+    }
+
+    /// Removes the first chain from the window once it has been written, and returns its head and
+    /// writable length. The device must [`complete`](Self::complete) it before the next.
     #[inline]
     pub fn take(&mut self) -> Option<(Head, u32)> {
+        if let Some(tracker) = &self.tracker {
+            tracker.mark_chains(&self.window, 1);
+        }
         self.window.take(1).first().map(|chain| (chain.head, chain.writable_len))
     }
 
@@ -98,6 +151,9 @@ impl Queue {
             let Some(written) = write(room) else { break };
             *entry = (head, written);
             count += 1;
+        }
+        if let Some(tracker) = &self.tracker {
+            tracker.mark_chains(&self.window, count);
         }
         self.window.take(count);
         self.complete_all(done[..count].iter().copied());
@@ -131,10 +187,17 @@ impl Queue {
     /// Shows the driver the new completions, and returns whether it wants an interrupt for them.
     #[inline]
     pub fn publish(&mut self) -> bool {
-        match &mut self.ring {
+        let published = match &mut self.ring {
             Ring::Split(ring) => ring.publish(),
             Ring::Packed(ring) => ring.publish(),
+        };
+        let Some(wants_interrupt) = published else { return false };
+        let position = self.used_position();
+        if let Some(journal) = &mut self.journal {
+            journal.confirm(position);
         }
+        self.mark_ring();
+        wants_interrupt
     }
 
     /// Tells the driver that we are polling.
@@ -143,14 +206,24 @@ impl Queue {
             Ring::Split(ring) => ring.suppress_kicks(),
             Ring::Packed(ring) => ring.suppress_kicks(),
         }
+        self.mark_ring();
     }
 
     /// Asks for a kick at the next chain. Returns false if one came first, and may bring no kick.
     #[must_use]
     pub fn request_kick(&mut self) -> bool {
-        match &mut self.ring {
+        let is_empty = match &mut self.ring {
             Ring::Split(ring) => ring.request_kick(),
             Ring::Packed(ring) => ring.request_kick(),
+        };
+        self.mark_ring();
+        is_empty
+    }
+
+    #[inline]
+    fn mark_ring(&self) {
+        if let Some(tracker) = &self.tracker {
+            tracker.mark_ring();
         }
     }
 }

@@ -1,0 +1,30 @@
+//! Shows every switch on the way where a guest is after its migration.
+
+use std::sync::Arc;
+
+use gangway_poll::TaskHandle;
+use gangway_reassembly::Offload;
+
+use crate::frame::Frame;
+use crate::ingress::Source;
+use crate::port::PortInfo;
+use crate::shard::Shard;
+
+/// The EtherType, and the start of a request for an Ethernet station's IPv4 address (RFC 903).
+const REQUEST: [u8; 10] = [0x80, 0x35, 0, 1, 0x08, 0, 6, 4, 0, 3];
+const SHORTEST_FRAME_LEN: usize = 60;
+
+/// The frame goes in as one of the guest's own, under the port's address, VLAN and rate.
+pub(super) fn send(address: [u8; 6], port: &Arc<PortInfo>, shard: &TaskHandle<Shard>) {
+    let mut frame = [&[0xff; 6][..], &address, &REQUEST, &address, &[0; 4], &address].concat();
+    frame.resize(SHORTEST_FRAME_LEN, 0);
+    let mut source = Source::new(shard.id(), Arc::clone(port));
+    shard.call(move |shard, cx| {
+        if !source.pause.lasts(cx.now)
+            && let Some(mut ingress) = source.begin_in(shard, cx.now)
+        {
+            ingress.take(Some(&Frame::private(Offload::default(), &frame)));
+            ingress.finish();
+        }
+    });
+}
