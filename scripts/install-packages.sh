@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that are missing for a job, and says which.
-# Usage: install-packages.sh build|guest|peers|firmware|kernel|series-guest|lint...
+# Usage: install-packages.sh build|guest|peers|firmware|kernel|series-guest|lint|fuzz...
 set -euo pipefail
 
 die() {
@@ -51,7 +51,8 @@ for job in "$@"; do
     firmware) wanted+=(mtools ovmf syslinux systemd-boot-efi) ;;
     kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
     series-guest) wanted+=(wireguard-tools) ;;
-    lint) wanted+=(shellcheck) ;;
+    lint) wanted+=(g++ shellcheck) ;;
+    fuzz) wanted+=(g++) ;;
     *) die "unknown job '$job'" ;;
     esac
 done

@@ -26,16 +26,28 @@ pub struct Connection {
 impl Connection {
     /// Connects, negotiates exactly the given feature bits, and shares `memory`.
     pub fn open(socket: &Path, features: &[u32], memory: &SharedMemory) -> Result<Self> {
-        let mut frontend = Frontend::connect(socket, MAX_QUEUES)?;
-        frontend.set_owner()?;
         let always = 1 << VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
         let wanted = features.iter().fold(always, |wanted, bit| wanted | 1 << bit);
+        Self::negotiate(socket, wanted, memory)
+    }
+
+    /// Connects again, as before. No queue is started.
+    pub fn reopen(&mut self, socket: &Path) -> Result<()> {
+        *self = Self::negotiate(socket, self.features, &self.memory)?;
+        Ok(())
+    }
+
+    fn negotiate(socket: &Path, wanted: u64, memory: &SharedMemory) -> Result<Self> {
+        let mut frontend = Frontend::connect(socket, MAX_QUEUES)?;
+        frontend.set_owner()?;
         if let missing @ 1.. = wanted & !frontend.get_features()? {
             return Err(Error::MissingFeatures(missing));
         }
         let known = VhostUserProtocolFeatures::MQ
             | VhostUserProtocolFeatures::REPLY_ACK
             | VhostUserProtocolFeatures::CONFIG
+            | VhostUserProtocolFeatures::INFLIGHT_SHMFD
+            | VhostUserProtocolFeatures::LOG_SHMFD
             | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS;
         let protocol = frontend.get_protocol_features()? & known;
         frontend.set_protocol_features(protocol)?;
@@ -44,6 +56,10 @@ impl Connection {
         frontend.set_features(wanted)?;
         frontend.set_mem_table(&[memory.describe()?])?;
         Ok(Self { frontend, memory: memory.clone(), features: wanted })
+    }
+
+    pub fn features(&self) -> u64 {
+        self.features
     }
 
     /// The first `len` bytes of the device's configuration space.
@@ -61,19 +77,24 @@ impl Connection {
         Ok(queue)
     }
 
-    /// Starts a queue at position `base` of its available ring.
-    pub fn start(&mut self, queue: &Queue, base: u16) -> Result<()> {
-        let (index, parts) = (queue.index, queue.ring.parts());
-        let addresses = VringConfigData {
+    /// A queue's ring, as vhost-user describes it.
+    pub fn describe(&self, queue: &Queue) -> VringConfigData {
+        let parts = queue.ring.parts();
+        VringConfigData {
             queue_max_size: parts.size,
             queue_size: parts.size,
             desc_table_addr: self.memory.local_address(parts.descriptors),
             avail_ring_addr: self.memory.local_address(parts.available),
             used_ring_addr: self.memory.local_address(parts.used),
             ..VringConfigData::default()
-        };
-        self.frontend.set_vring_num(index, parts.size)?;
-        self.frontend.set_vring_addr(index, &addresses)?;
+        }
+    }
+
+    /// Starts a queue at position `base` of its available ring.
+    pub fn start(&mut self, queue: &Queue, base: u16) -> Result<()> {
+        let (index, ring) = (queue.index, self.describe(queue));
+        self.frontend.set_vring_num(index, ring.queue_size)?;
+        self.frontend.set_vring_addr(index, &ring)?;
         self.frontend.set_vring_base(index, base)?;
         self.frontend.set_vring_call(index, &queue.call)?;
         self.frontend.set_vring_err(index, &queue.error)?;

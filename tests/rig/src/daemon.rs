@@ -13,6 +13,7 @@ pub struct Daemon {
     pub process: Process,
     binary: PathBuf,
     directory: PathBuf,
+    arguments: String,
 }
 
 impl Daemon {
@@ -28,11 +29,28 @@ impl Daemon {
         Self::start_with(taskset, binary, directory, arguments)
     }
 
-    fn start_with(mut launcher: Command, binary: &Path, directory: &Path, arguments: &str) -> Self {
+    /// `launcher` ends with the binary.
+    pub fn start_with(
+        mut launcher: Command,
+        binary: &Path,
+        directory: &Path,
+        arguments: &str,
+    ) -> Self {
         launcher.args(["serve", "--control", "control.sock"]).args(arguments.split_whitespace());
         let mut process = Process::spawn(launcher, directory, "gangway");
         process.wait_until_ready(|process| process.log().contains("ready"));
-        Self { process, binary: binary.to_owned(), directory: directory.to_owned() }
+        Self {
+            process,
+            binary: binary.to_owned(),
+            directory: directory.to_owned(),
+            arguments: arguments.to_owned(),
+        }
+    }
+
+    /// Starts the daemon again, with an empty log, once it has ended.
+    pub fn start_again(&mut self) {
+        assert!(self.process.has_exited());
+        *self = Self::start(&self.binary, &self.directory, &self.arguments);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -96,7 +114,7 @@ impl Daemon {
     }
 
     /// The /proc directories of the daemon's threads.
-    fn threads(&self) -> impl Iterator<Item = PathBuf> {
+    pub fn threads(&self) -> impl Iterator<Item = PathBuf> {
         let threads = fs::read_dir(self.proc("task")).expect("the daemon is alive");
         threads.filter_map(|thread| Some(thread.ok()?.path()))
     }
@@ -106,6 +124,20 @@ impl Daemon {
             fs::read_to_string(thread.join("comm")).is_ok_and(|comm| comm.trim() == name)
         };
         self.threads().filter(has_name).collect()
+    }
+
+    /// How many files, threads and mappings the daemon has. The kernel ends its own helper threads
+    /// when it sees fit, and the C library keeps anonymous mappings for reuse.
+    pub fn holdings(&self) -> [usize; 3] {
+        let is_ours = |thread: &PathBuf| {
+            fs::read_to_string(thread.join("comm")).is_ok_and(|name| !name.starts_with("iou-"))
+        };
+        let maps = fs::read_to_string(self.proc("maps")).expect("the daemon is alive");
+        [
+            fs::read_dir(self.proc("fd")).expect("the daemon is alive").count(),
+            self.threads().filter(is_ours).count(),
+            maps.lines().filter(|mapping| mapping.contains('/')).count(),
+        ]
     }
 
     /// The CPU time of all threads that are alive.

@@ -35,7 +35,7 @@ pub enum Image {
 }
 
 impl Image {
-    pub(crate) fn kernel_and_initramfs(self) -> [PathBuf; 2] {
+    pub fn kernel_and_initramfs(self) -> [PathBuf; 2] {
         let (directory, kernel) = match self {
             Self::Stock => ("guest", "vmlinuz"),
             Self::StockWithTools => ("guest/series", "vmlinuz"),
@@ -118,12 +118,16 @@ impl Guest {
     fn finish_boot(&mut self) {
         self.qemu.hear_until(DONE);
         if self.has_net {
-            let number = self.number;
-            self.run(&format!(
-                "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set eth0 up; \
-                 ip address add 192.0.2.{number}/24 dev eth0; ip address add 2001:db8::{number}/64 dev eth0"
-            ));
+            self.run(&Self::network_setup(self.number));
         }
+    }
+
+    /// The line that gives the guest with this number its addresses.
+    pub fn network_setup(number: u8) -> String {
+        format!(
+            "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set eth0 up; \
+             ip address add 192.0.2.{number}/24 dev eth0; ip address add 2001:db8::{number}/64 dev eth0"
+        )
     }
 
     /// Runs one line of shell, which must succeed, and returns its output.

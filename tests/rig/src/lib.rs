@@ -4,10 +4,12 @@
 
 mod boot_disk;
 mod daemon;
+mod disk_load;
 pub mod frames;
 mod guest;
 mod libblkio;
 pub mod memory;
+mod monitor;
 mod network;
 pub mod nic;
 mod process;
@@ -15,8 +17,10 @@ mod testpmd;
 
 pub use boot_disk::{Firmware, make_boot_disk};
 pub use daemon::Daemon;
+pub use disk_load::{Base, DiskLoad, InflightFile};
 pub use guest::{Guest, GuestConfig, Image, accelerator};
 pub use libblkio::{BlkClient, BlkRequest};
+pub use monitor::Monitor;
 pub use network::{HOST_V4, HOST_V6, Network, serve_once};
 pub use process::{PATIENCE, Process, command, run, wait_until};
 pub use testpmd::{Pages, VirtioUser, testpmd};

@@ -1,5 +1,6 @@
 //! A virtio-net driver on our own front end.
 
+use std::path::Path;
 use std::time::Duration;
 
 use gangway_pmd::{Buffer, Connection, Queue, SharedMemory};
@@ -91,8 +92,12 @@ impl Nic {
         pairs: usize,
         size: u16,
     ) -> Self {
+        Self::open(&daemon.path(socket), features, pairs, size)
+    }
+
+    pub fn open(socket: &Path, features: &[u32], pairs: usize, size: u16) -> Self {
         let memory = guest_memory();
-        let mut connection = Connection::open(&daemon.path(socket), features, &memory).unwrap();
+        let mut connection = Connection::open(socket, features, &memory).unwrap();
         let pair = |number| {
             let [rx, tx] = [2 * number, 2 * number + 1]
                 .map(|index| connection.add_queue(index, size, 0).unwrap());
@@ -198,7 +203,11 @@ impl Pair {
     /// On one poller, receivers see a frame that is not held before its sender gets the buffer back.
     /// So after `send` this is final.
     pub fn try_receive(&mut self) -> Option<Vec<u8>> {
-        self.receive_within(Duration::ZERO).map(|(_, frame)| frame)
+        self.try_receive_with_header().map(|(_, frame)| frame)
+    }
+
+    pub fn try_receive_with_header(&mut self) -> Option<(Header, Vec<u8>)> {
+        self.receive_within(Duration::ZERO)
     }
 
     /// Takes a frame out of its buffers, and posts them again.
