@@ -8,6 +8,7 @@ mod huge_pages;
 mod idle;
 mod merging;
 mod net;
+mod restart;
 mod rounds;
 
 use std::path::Path;
@@ -135,6 +136,7 @@ fn main() {
     let mut cases = blk_cases();
     cases.extend(net_cases());
     cases.push(case("idle: three connected devices", idle::three_devices));
+    cases.push(case("restart: a disk under direct I/O", restart::pause));
     let chosen = cases.iter().filter(|(name, _)| name.contains(&filter));
     let outcomes: Vec<_> = chosen
         .map(|(name, case)| {

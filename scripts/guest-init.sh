@@ -1,6 +1,7 @@
 #!/bin/busybox sh
 # shellcheck shell=sh
-# The test guest's init. It runs each line that arrives on the second serial port, and answers there.
+# The test guest's init. It runs each line that arrives on the second serial port, or on the one
+# that the kernel parameter channel= names, and answers there.
 
 /bin/busybox --install -s /bin
 mount -t devtmpfs dev /dev
@@ -14,7 +15,7 @@ modprobe -a virtio_blk virtio_net 2>/dev/null
 # There is no udev for cryptsetup to wait for.
 export DM_DISABLE_UDEV=1
 
-exec 3<>/dev/ttyS1
+exec 3<>"/dev/${channel:-ttyS1}"
 stty raw -echo <&3
 echo '@done 0' >&3
 # In a subshell: process 1 is signalled when an orphan ends, and that would cut a line in two.

@@ -1,14 +1,15 @@
 //! VMMs come, go, stop their queues and change their memory.
 
-use std::fs;
 use std::os::unix::net::UnixListener;
 
 use gangway_pmd::SharedMemory;
-use gangway_rig::wait_until;
+use gangway_rig::{Guest, GuestConfig, Monitor, wait_until};
+use serde_json::json;
 use vhost::VhostBackend;
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
+use crate::qemu::{NET, PORT, assert_no_faults, with_uplink};
 use crate::support::*;
 
 const DISK: &str = "--blk socket=disk.sock,path=disk.img";
@@ -18,28 +19,8 @@ fn submit_reads(disk: &mut Disk, count: usize) {
 }
 
 #[test]
-fn vmms_that_leave_in_the_middle_of_io_leave_nothing_behind() {
-    let host = Host::start(&format!("{DISK} --net socket=net.sock"));
-    let holdings = || {
-        let session_threads = host.threads_named("session").len();
-        let mappings = fs::read_to_string(host.proc("maps")).unwrap().matches("memfd:").count();
-        (fs::read_dir(host.proc("fd")).unwrap().count(), session_threads, mappings)
-    };
-    let at_start = holdings();
-    for _ in 0..200 {
-        let mut disk = Disk::connect(&host, "disk.sock");
-        let mut nic = Nic::connect(&host, "net.sock", OFFLOADS);
-        nic.send(&frame(1, 2, 60));
-        submit_reads(&mut disk, 30);
-        assert!(holdings().2 >= 2);
-    }
-    wait_until("files, threads and mappings are back where they began", || holdings() == at_start);
-    Disk::connect(&host, "disk.sock").assert_works();
-}
-
-#[test]
 fn a_second_vmm_waits_its_turn() {
-    let host = Host::start(DISK);
+    let host = Host::with_neighbour(DISK);
     let mut first = Disk::connect(&host, "disk.sock");
     let second = Frontend::connect(host.path("disk.sock"), 1).unwrap();
     let waiting = std::thread::spawn(move || second.get_features());
@@ -51,7 +32,7 @@ fn a_second_vmm_waits_its_turn() {
 
 #[test]
 fn a_stop_finishes_what_was_taken_and_a_restart_does_the_rest_across_the_wrap() {
-    let host = Host::start(DISK);
+    let host = Host::with_neighbour(DISK);
     let mut position = 65300u16;
     let mut disk = Disk::connect_with(&host, "disk.sock", DISK_FEATURES, 128, position);
     for _ in 0..20 {
@@ -68,7 +49,7 @@ fn a_stop_finishes_what_was_taken_and_a_restart_does_the_rest_across_the_wrap() 
 
 #[test]
 fn a_reset_starts_from_a_fresh_ring_of_another_size() {
-    let host = Host::start(DISK);
+    let host = Host::with_neighbour(DISK);
     let mut disk = Disk::connect_with(&host, "disk.sock", DISK_FEATURES, 16, 0);
     for size in [256, 4, 1024] {
         (0..21).for_each(|_| disk.assert_works());
@@ -79,7 +60,7 @@ fn a_reset_starts_from_a_fresh_ring_of_another_size() {
 
 #[test]
 fn a_disabled_queue_keeps_its_requests_for_later() {
-    let host = Host::start(&format!("{DISK} --blk socket=clock.sock,null=1M"));
+    let host = Host::with_neighbour(&format!("{DISK} --blk socket=clock.sock,null=1M"));
     let mut disk = Disk::connect(&host, "disk.sock");
     disk.connection.frontend.set_vring_enable(0, false).unwrap();
     submit_reads(&mut disk, 1);
@@ -92,7 +73,7 @@ fn a_disabled_queue_keeps_its_requests_for_later() {
 
 #[test]
 fn memory_changes_under_load_lose_no_request() {
-    let host = Host::start(DISK);
+    let host = Host::with_neighbour(DISK);
     let mut disk = Disk::connect(&host, "disk.sock");
     let start_of_image = image()[..512].to_vec();
     for round in 0..50 {
@@ -113,7 +94,7 @@ fn memory_changes_under_load_lose_no_request() {
 
 #[test]
 fn frames_wait_while_the_region_with_the_rings_is_away() {
-    let host = Host::start("--net socket=a.sock --net socket=b.sock");
+    let host = Host::with_neighbour("--net socket=a.sock --net socket=b.sock");
     let [mut sender, mut receiver] =
         ["a.sock", "b.sock"].map(|socket| Nic::connect(&host, socket, PLAIN));
     let (region, sent) = (receiver.memory.describe().unwrap(), frame(1, 2, 500));
@@ -126,11 +107,43 @@ fn frames_wait_while_the_region_with_the_rings_is_away() {
 
 #[test]
 fn in_client_mode_the_daemon_waits_for_the_vmm_and_comes_back() {
-    let host = Host::start("--net socket=vmm.sock,mode=client");
+    let host = Host::with_neighbour("--net socket=vmm.sock,mode=client");
     host.wait_for_log("waiting for a VMM");
     let listener = UnixListener::bind(host.path("vmm.sock")).unwrap();
     for _ in 0..2 {
         let frontend = Frontend::from_stream(listener.accept().unwrap().0, 2);
         assert_ne!(frontend.get_features().unwrap() & 1 << 33, 0);
     }
+}
+
+#[test]
+fn a_busy_linux_guest_is_paused_and_gains_and_loses_memory() {
+    let (_network, host) = with_uplink(&format!("{DISK} {PORT}"));
+    let machine = format!("{} -m slots=2,maxmem=2G", Monitor::ARGUMENTS);
+    let parameters = "memhp_default_state=online_movable";
+    let mut guest = Guest::boot(
+        host.directory.path(),
+        GuestConfig { disks: &["disk.sock"], machine: &machine, parameters, ..NET },
+    );
+    let (mut monitor, load) =
+        (Monitor::connect(host.directory.path()), GuestLoad::start(&mut guest));
+    let backend = json!({ "qom-type": "memory-backend-memfd", "id": "more", "size": 128 << 20, "share": true });
+    monitor.execute("object-add", backend);
+    let (mappings, total) = (host.holdings()[2], "grep MemTotal /proc/meminfo");
+    let at_start = guest.run(total);
+    for _ in 0..2 {
+        monitor
+            .execute("device_add", json!({ "driver": "pc-dimm", "id": "dimm", "memdev": "more" }));
+        wait_until("both devices and the guest have it", || {
+            host.holdings()[2] == mappings + 2 && guest.run(total) != at_start
+        });
+        load.assert_goes_on(&mut guest);
+        monitor.execute("stop", json!({}));
+        monitor.execute("cont", json!({}));
+        load.assert_goes_on(&mut guest);
+        monitor.execute("device_del", json!({ "id": "dimm" }));
+        wait_until("it is gone", || host.holdings()[2] == mappings);
+    }
+    load.finish(&mut guest);
+    assert_no_faults(&host);
 }

@@ -2,13 +2,18 @@
 
 mod blk;
 mod cli;
+mod cloud_hypervisor;
 mod containment;
 mod guest_kernel;
 mod life_cycle;
+mod migration;
 mod net;
 mod packed;
 mod polling;
 mod qemu;
+mod restarts;
+mod sandbox;
 mod scribble;
+mod soak;
 mod support;
 mod upstream;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gangway_rig::{Daemon, usable_cpus};
+use gangway_rig::{Daemon, PATIENCE, usable_cpus};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
 use crate::support::*;
@@ -37,6 +37,36 @@ fn no_wake_up_is_lost_at_the_edge_between_polling_and_sleep() {
         }
         assert!(host.counter(name, "kicks") > 0, "the poller never slept");
     }
+}
+
+/// Each queue is parked on its own, so many together pass that edge far more often than one.
+#[test]
+fn nor_in_two_million_requests_on_many_queues() {
+    let host = Host::start("--blk socket=disk.sock,null=1M");
+    let mut disk = Disk::connect(&host, "disk.sock");
+    let (header, status) = (disk.header(VIRTIO_BLK_T_IN, 0), disk.data.split_at(1).0);
+    // Each with the time of its next request, or of the one that it is waiting for.
+    let mut queues: Vec<_> = (1..=64)
+        .map(|index| (disk.connection.add_queue(index, 2, 0).unwrap(), Instant::now()))
+        .collect();
+    let mut left = 2_000_000u32;
+    while left > 0 {
+        for (queue, time) in &mut queues {
+            let now = Instant::now();
+            if queue.ring.pop().unwrap().is_some() {
+                *time = now + Duration::from_nanos(fastrand::u64(120_000..240_000));
+                left = left.saturating_sub(1);
+            } else if queue.ring.free_descriptors() > 0 && now >= *time {
+                queue.ring.add(&[header], &[status]).unwrap();
+                queue.notify().unwrap();
+            }
+            assert!(now < *time + PATIENCE, "a request was lost");
+        }
+    }
+    for (queue, _) in queues.iter_mut().filter(|(queue, _)| queue.ring.free_descriptors() == 0) {
+        assert!(queue.wait(PATIENCE).unwrap().is_some(), "a request was lost");
+    }
+    assert!(host.counter("disk", "kicks") > 1000, "the queues were seldom parked");
 }
 
 #[test]

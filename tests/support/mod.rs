@@ -1,6 +1,8 @@
 mod checks;
 mod disk;
 mod fake_store;
+mod guest_load;
+mod neighbour;
 mod stores;
 
 use std::fs;
@@ -14,6 +16,8 @@ pub use gangway_rig::frames::*;
 pub use gangway_rig::memory::*;
 pub use gangway_rig::nic::*;
 use gangway_rig::{Daemon, random_bytes, usable_cpus};
+pub use guest_load::*;
+pub use neighbour::*;
 pub use stores::*;
 use tempfile::TempDir;
 
@@ -25,6 +29,7 @@ pub struct Host {
     daemon: Daemon,
     pub directory: TempDir,
     is_meant_to_fail: bool,
+    neighbour: Option<Neighbour>,
 }
 
 impl Host {
@@ -37,7 +42,31 @@ impl Host {
             daemon: Daemon::start(Path::new(BINARY), directory.path(), arguments),
             directory,
             is_meant_to_fail: false,
+            neighbour: None,
         }
+    }
+
+    /// Also serves a [`Neighbour`], from now until the end of the test.
+    pub fn with_neighbour(arguments: &str) -> Self {
+        let directory = scratch();
+        let arguments = format!("{arguments} {}", Neighbour::prepare(directory.path()));
+        let mut host = Self::start_in(directory, &arguments);
+        host.neighbour = Some(Neighbour::start(&host));
+        host
+    }
+
+    #[track_caller]
+    pub fn assert_neighbour_is_served(&self) {
+        self.neighbour.as_ref().unwrap().assert_is_served();
+    }
+
+    /// Kills the daemon with a request in flight.
+    pub fn kill_during(&mut self, stall: Stall<'_>) {
+        stall.wait_for_a_call();
+        self.process.signal(rustix::process::Signal::KILL);
+        // A call on FUSE keeps its process from ending.
+        drop(stall);
+        self.process.kill();
     }
 
     /// Stops the daemon, which must fail with `cause`.
@@ -66,6 +95,7 @@ impl DerefMut for Host {
 impl Drop for Host {
     fn drop(&mut self) {
         if !std::thread::panicking() {
+            self.neighbour.take().into_iter().for_each(Neighbour::finish);
             let code = self.daemon.process.terminate().code();
             assert_eq!(code, Some(self.is_meant_to_fail.into()), "the daemon's exit");
             assert!(!self.daemon.process.log().contains("panicked"));

@@ -13,8 +13,8 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::config::{EndpointSpec, Mode};
-use crate::sandbox;
 use crate::socket::{self, Listener};
+use crate::{allocator, sandbox};
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -92,6 +92,7 @@ async fn serve_on_thread(
             Ok(()) => gangway_session::serve(&session_stream, &mut **device),
             Err(error) => device.status().warn(format_args!("cannot drop capabilities: {error}")),
         }
+        allocator::release_free_pages();
     })?;
     tokio::select! {
         _ = &mut ended => {}

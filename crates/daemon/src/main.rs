@@ -1,5 +1,6 @@
 //! The `gangway` binary.
 
+mod allocator;
 mod check;
 mod cli;
 mod config;

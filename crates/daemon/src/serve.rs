@@ -17,11 +17,12 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use crate::config::{BlkSpec, Config, EndpointSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec};
 use crate::control::{self, Controls};
 use crate::endpoint::Endpoint;
-use crate::sandbox;
 use crate::stats::{Counters, Report};
+use crate::{allocator, sandbox};
 
 pub fn run(config: Config) -> anyhow::Result<()> {
     config.check()?;
+    allocator::set_up();
     let _log = sandbox::without_capabilities(start_log)?;
     raise_file_limit()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

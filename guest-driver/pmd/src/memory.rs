@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use vhost::VhostUserMemoryRegionInfo;
+use vhost::{VhostUserMemoryRegionInfo, VringConfigData};
 use vm_memory::{
     Bytes, FileOffset, GuestAddress, GuestMemoryRegion, GuestRegionMmap, MemoryRegionAddress,
 };
 
-use crate::{Error, Result};
+use crate::{Error, Result, RingParts};
 
 const CACHE_LINE: u64 = 64;
 
@@ -91,6 +91,18 @@ impl SharedMemory {
     /// The region, as vhost-user describes it.
     pub fn describe(&self) -> Result<VhostUserMemoryRegionInfo> {
         Ok(VhostUserMemoryRegionInfo::from_guest_region(&self.0.mapping)?)
+    }
+
+    /// A ring in this memory, as vhost-user describes it.
+    pub fn describe_ring(&self, parts: RingParts) -> VringConfigData {
+        VringConfigData {
+            queue_max_size: parts.size,
+            queue_size: parts.size,
+            desc_table_addr: self.local_address(parts.descriptors),
+            avail_ring_addr: self.local_address(parts.available),
+            used_ring_addr: self.local_address(parts.used),
+            ..VringConfigData::default()
+        }
     }
 
     /// Where a device address is mapped in this process.

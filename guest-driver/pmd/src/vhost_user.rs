@@ -28,17 +28,19 @@ impl Connection {
     pub fn open(socket: &Path, features: &[u32], memory: &SharedMemory) -> Result<Self> {
         let always = 1 << VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
         let wanted = features.iter().fold(always, |wanted, bit| wanted | 1 << bit);
-        Self::negotiate(socket, wanted, memory)
+        let frontend = Frontend::connect(socket, MAX_QUEUES)?;
+        let mut connection = Self { frontend, memory: memory.clone(), features: wanted };
+        connection.negotiate().map(|()| connection)
     }
 
-    /// Connects again, as before. No queue is started.
+    /// Hangs up, and connects again as before. No queue is started.
     pub fn reopen(&mut self, socket: &Path) -> Result<()> {
-        *self = Self::negotiate(socket, self.features, &self.memory)?;
-        Ok(())
+        self.frontend = Frontend::connect(socket, MAX_QUEUES)?;
+        self.negotiate()
     }
 
-    fn negotiate(socket: &Path, wanted: u64, memory: &SharedMemory) -> Result<Self> {
-        let mut frontend = Frontend::connect(socket, MAX_QUEUES)?;
+    fn negotiate(&mut self) -> Result<()> {
+        let (frontend, wanted) = (&mut self.frontend, self.features);
         frontend.set_owner()?;
         if let missing @ 1.. = wanted & !frontend.get_features()? {
             return Err(Error::MissingFeatures(missing));
@@ -54,8 +56,8 @@ impl Connection {
         // From here on, each call returns only once the device has acted on it.
         frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
         frontend.set_features(wanted)?;
-        frontend.set_mem_table(&[memory.describe()?])?;
-        Ok(Self { frontend, memory: memory.clone(), features: wanted })
+        frontend.set_mem_table(&[self.memory.describe()?])?;
+        Ok(())
     }
 
     pub fn features(&self) -> u64 {
@@ -77,17 +79,8 @@ impl Connection {
         Ok(queue)
     }
 
-    /// A queue's ring, as vhost-user describes it.
     pub fn describe(&self, queue: &Queue) -> VringConfigData {
-        let parts = queue.ring.parts();
-        VringConfigData {
-            queue_max_size: parts.size,
-            queue_size: parts.size,
-            desc_table_addr: self.memory.local_address(parts.descriptors),
-            avail_ring_addr: self.memory.local_address(parts.available),
-            used_ring_addr: self.memory.local_address(parts.used),
-            ..VringConfigData::default()
-        }
+        self.memory.describe_ring(queue.ring.parts())
     }
 
     /// Starts a queue at position `base` of its available ring.

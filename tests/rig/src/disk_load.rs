@@ -61,7 +61,7 @@ pub struct DiskLoad {
     pub queue: Queue,
     pub memory: SharedMemory,
     pub log: InflightFile,
-    socket: PathBuf,
+    pub socket: PathBuf,
     first_base: u16,
     /// By head.
     busy: Vec<Option<Slot>>,

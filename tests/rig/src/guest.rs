@@ -64,6 +64,8 @@ pub struct GuestConfig<'a> {
     pub machine: &'a str,
     pub cpu: &'a str,
     pub image: Image,
+    /// In place of the image's own.
+    pub initramfs: Option<&'a Path>,
     /// Further parameters for the kernel.
     pub parameters: &'a str,
     /// Lets the daemon see only the memory that a confidential guest shares. Takes a patched kernel.
@@ -82,6 +84,7 @@ impl GuestConfig<'_> {
         machine: "",
         cpu: "max",
         image: Image::Stock,
+        initramfs: None,
         parameters: "",
         split_memory: false,
         firmware: None,
@@ -234,7 +237,11 @@ fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Proce
     let mut qemu = command("qemu-system-x86_64", &arguments);
     if config.firmware.is_none() {
         let [kernel, initramfs] = config.image.kernel_and_initramfs();
-        qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs).arg("-append");
+        qemu.arg("-kernel")
+            .arg(kernel)
+            .arg("-initrd")
+            .arg(config.initramfs.unwrap_or(&initramfs))
+            .arg("-append");
         qemu.arg(format!("{PARAMETERS} {memory_parameters} {}", config.parameters));
     }
     Process::spawn(qemu, directory, &format!("guest-{}", config.number))

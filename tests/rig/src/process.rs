@@ -116,6 +116,10 @@ impl Process {
         heard
     }
 
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).expect("it is our child");
+    }
+
     /// Sends SIGKILL and waits for the end.
     pub fn kill(&mut self) {
         self.child.kill().and_then(|()| self.child.wait()).expect("it is our child");
@@ -124,7 +128,7 @@ impl Process {
     /// Sends SIGTERM and waits for the end.
     pub fn terminate(&mut self) -> ExitStatus {
         if !self.has_exited() {
-            kill_process(Pid::from_child(&self.child), Signal::TERM).expect("it is our child");
+            self.signal(Signal::TERM);
         }
         wait_until("the process ends", || self.has_exited());
         self.child.wait().expect("it is our child")

@@ -1,5 +1,7 @@
 //! A broken guest or VMM harms only itself.
 
+mod files;
+
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -14,8 +16,7 @@ use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use crate::support::*;
 
-const TWO_DISKS: &str = "--blk socket=bad.sock,path=disk.img,queues=2,readonly=on,lock=off \
-     --blk socket=good.sock,path=disk.img";
+const BAD_DISK: &str = "--blk socket=bad.sock,path=disk.img,queues=2";
 const NEXT: u64 = 1 << 32;
 const WRITE: u64 = 2 << 32;
 const INDIRECT: u64 = 4 << 32;
@@ -36,8 +37,7 @@ fn a_malformed_ring_stops_its_own_queue_and_nothing_else() {
         ("lacks its header or its status byte", &[[probe, 16]], 0, 1),
     ];
     for (cause, descriptors, head, index) in cases {
-        let host = Host::start(TWO_DISKS);
-        let mut neighbour = Disk::connect(&host, "good.sock");
+        let host = Host::with_neighbour(BAD_DISK);
         let mut disk = Disk::connect(&host, "bad.sock");
         let broken = disk.connection.add_queue(1, 8, 0).unwrap();
         let parts = broken.ring.parts();
@@ -51,7 +51,7 @@ fn a_malformed_ring_stops_its_own_queue_and_nothing_else() {
         assert!(broken.wait_for_error(PATIENCE).unwrap(), "{cause}");
         host.wait_for_log(cause);
         assert_eq!(host.counter("bad", "ring_errors"), 1);
-        neighbour.assert_works();
+        host.assert_neighbour_is_served();
         assert_eq!(disk.read(0, 512).unwrap(), image()[..512], "the device's other queue goes on");
 
         assert_eq!(disk.connection.stop(&broken).unwrap(), 0, "nothing was taken from the ring");
@@ -62,7 +62,7 @@ fn a_malformed_ring_stops_its_own_queue_and_nothing_else() {
 
 #[test]
 fn requests_ahead_of_a_malformed_one_are_served() {
-    let host = Host::start(TWO_DISKS);
+    let host = Host::with_neighbour(BAD_DISK);
     let mut disk = Disk::connect(&host, "bad.sock");
     let (header, reply) = (disk.header(VIRTIO_BLK_T_IN, 0), disk.data.split_at(513).0);
     disk.queue.ring.add(&[header], &[reply]).unwrap();
@@ -74,7 +74,8 @@ fn requests_ahead_of_a_malformed_one_are_served() {
 
 #[test]
 fn a_malformed_receive_ring_stops_only_itself() {
-    let host = Host::start("--net socket=a.sock --net socket=bad.sock --net socket=c.sock");
+    let host =
+        Host::with_neighbour("--net socket=a.sock --net socket=bad.sock --net socket=c.sock");
     let [mut sender, mut neighbour] =
         ["a.sock", "c.sock"].map(|socket| Nic::connect(&host, socket, PLAIN));
     let mut bad = Nic::without_buffers(&host, "bad.sock", PLAIN, 1);
@@ -92,23 +93,8 @@ fn a_malformed_receive_ring_stops_only_itself() {
 }
 
 #[test]
-fn memory_that_shrinks_costs_only_its_own_device() {
-    let host = Host::start(TWO_DISKS);
-    let mut neighbour = Disk::connect(&host, "good.sock");
-    let disk = Disk::connect(&host, "bad.sock");
-    disk.memory.file().set_len(0).unwrap();
-    gangway_rig::wait_until("the queue stops", || {
-        disk.queue.kick().unwrap();
-        host.process.log().contains("cut short the file behind guest memory")
-    });
-    neighbour.assert_works();
-    drop(disk);
-    assert_eq!(Disk::connect(&host, "bad.sock").read(0, 512).unwrap(), image()[..512]);
-}
-
-#[test]
 fn a_viommu_and_too_many_queues_are_refused_with_the_fix() {
-    let host = Host::start(TWO_DISKS);
+    let host = Host::with_neighbour(BAD_DISK);
     // With no channel for IOTLB misses, as under cloud-hypervisor, the bit implies no vIOMMU.
     let mut disk = Disk::connect_with(&host, "bad.sock", &[VIRTIO_F_ACCESS_PLATFORM], 8, 0);
     assert_eq!(disk.read(0, 512).unwrap(), image()[..512]);
@@ -125,8 +111,7 @@ fn a_viommu_and_too_many_queues_are_refused_with_the_fix() {
 
 #[test]
 fn a_garbled_message_ends_only_its_own_connection() {
-    let host = Host::start(TWO_DISKS);
-    let mut neighbour = Disk::connect(&host, "good.sock");
+    let host = Host::with_neighbour(BAD_DISK);
     let bytes =
         |words: &[u32]| words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>();
     let connect = || UnixStream::connect(host.path("bad.sock")).unwrap();
@@ -163,5 +148,30 @@ fn a_garbled_message_ends_only_its_own_connection() {
 
     let mut half_sent = connect();
     half_sent.write_all(&bytes(&[set_vring_enable, 1])).unwrap();
-    neighbour.assert_works();
+    host.assert_neighbour_is_served();
+}
+
+#[test]
+fn a_vmm_that_floods_us_with_messages_or_reads_no_replies_holds_nobody_up() {
+    let host = Host::with_neighbour(BAD_DISK);
+    let mut stream = UnixStream::connect(host.path("bad.sock")).unwrap();
+    stream.set_nonblocking(true).unwrap();
+    let get_features = [1u32, 1, 0].map(u32::to_ne_bytes);
+    for _ in 0..3 {
+        while stream.write(get_features.as_flattened()).is_ok() {}
+        host.assert_neighbour_is_served();
+    }
+    // Nor does it keep the daemon from stopping.
+    drop(host);
+}
+
+#[test]
+fn a_vmm_cannot_fill_the_log() {
+    let host = Host::with_neighbour(BAD_DISK);
+    let start = std::time::Instant::now();
+    for _ in 0..500 {
+        assert!(Disk::connect(&host, "bad.sock").connection.frontend.set_vring_num(0, 3).is_err());
+    }
+    let ration = 21 * (1 + start.elapsed().as_secs() as usize / 10);
+    assert!(host.process.log().matches("bad: ").count() <= ration + 21);
 }

@@ -1,0 +1,4 @@
+//! cloud-hypervisor as the VMM.
+
+mod message_order;
+mod nested;

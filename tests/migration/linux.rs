@@ -1,0 +1,90 @@
+//! Linux under QEMU, with fio and a TCP stream running.
+
+use gangway_rig::{Guest, GuestConfig, Monitor, Network, wait_until};
+use serde_json::json;
+
+use crate::qemu::{NET, PORT, assert_no_faults};
+use crate::support::*;
+
+fn await_status(monitor: &mut Monitor, wanted: &str) {
+    wait_until(&format!("the migration is {wanted}"), || {
+        let report = monitor.execute("query-migrate", json!({}));
+        assert_ne!(report["status"], "failed", "{report}");
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        report["status"] == wanted
+    });
+}
+
+/// Keeps the migration going until the daemon's marks have been collected a few times.
+fn migrate(monitor: &mut Monitor, to: &str, meanwhile: impl FnOnce(&mut Monitor)) {
+    monitor.execute(
+        "migrate-set-parameters",
+        json!({ "downtime-limit": 1, "max-bandwidth": 1 << 30 }),
+    );
+    monitor.execute("migrate", json!({ "uri": to }));
+    wait_until("memory has been sent three times", || {
+        let report = monitor.execute("query-migrate", json!({}));
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        report["ram"]["dirty-sync-count"].as_u64() > Some(3) || report["status"] == "completed"
+    });
+    meanwhile(monitor);
+}
+
+fn moves_there_and_back(ring: &str) {
+    let network = Network::enter();
+    network.ip("link add bridge0 up type bridge");
+    network.configure("bridge0");
+    let first =
+        Host::start(&format!("--blk socket=disk.sock,path=disk.img {PORT} --uplink tap=tap0"));
+    let second = Host::start(&format!(
+        "--blk socket=disk.sock,path={},incoming=on {PORT},incoming=on --uplink tap=tap1",
+        first.path("disk.img").display()
+    ));
+    ["tap0", "tap1"]
+        .into_iter()
+        .for_each(|tap| _ = network.ip(&format!("link set {tap} master bridge0")));
+    let launch = |host: &Host, more: &str| {
+        let machine = format!("{} {ring} {more}", Monitor::ARGUMENTS);
+        let config = GuestConfig { disks: &["disk.sock"], machine: &machine, ..NET };
+        let guest = if more.is_empty() { Guest::boot } else { Guest::launch }(
+            host.directory.path(),
+            config,
+        );
+        (guest, Monitor::connect(host.directory.path()))
+    };
+    let (mut guest, mut monitor) = launch(&first, "");
+    let load = GuestLoad::start(&mut guest);
+
+    // One that is given up, which switches the log off again.
+    migrate(&mut monitor, "exec:cat >/dev/null", |monitor| {
+        _ = monitor.execute("migrate_cancel", json!({}))
+    });
+    load.assert_goes_on(&mut guest);
+    monitor.execute("cont", json!({}));
+
+    for host in [&second, &first] {
+        let address = format!("unix:{}", host.path("migration.sock").display());
+        let next = launch(host, &format!("-incoming {address}"));
+        migrate(&mut monitor, &address, |monitor| {
+            monitor.execute("migrate-set-parameters", json!({ "downtime-limit": 5000 }));
+        });
+        await_status(&mut monitor, "completed");
+        (guest, monitor) = next;
+        await_status(&mut monitor, "completed");
+        let writes = host.counter("disk", "writes") + host.counter("disk", "reads");
+        load.assert_goes_on(&mut guest);
+        assert!(host.counter("disk", "writes") + host.counter("disk", "reads") > writes);
+    }
+    load.finish(&mut guest);
+    [&first, &second].into_iter().for_each(assert_no_faults);
+}
+
+#[test]
+fn a_guest_with_split_rings_moves_between_two_daemons() {
+    moves_there_and_back("");
+}
+
+#[test]
+fn a_guest_with_packed_rings_moves_between_two_daemons() {
+    moves_there_and_back("-global virtio-device.packed=on");
+}

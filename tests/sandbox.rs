@@ -1,0 +1,36 @@
+//! The daemon keeps no more power than it needs.
+
+use std::fs;
+
+use gangway_rig::Network;
+
+use crate::support::*;
+
+const CHOWN_AND_DAC_OVERRIDE: u64 = 0b11;
+
+#[test]
+fn every_thread_is_filtered_and_only_the_main_one_has_any_capability() {
+    let (network, store) = (Network::enter(), FakeStore::new(image()));
+    network.lay_cable(1);
+    let host = Host::start(&format!(
+        "--blk socket=disk.sock,path=disk.img --blk socket=fuse.sock,path={} --uplink tap=tap0 --uplink xdp=nic0,switch=wire",
+        store.path().display()
+    ));
+    let mut disks = ["disk.sock", "fuse.sock"].map(|socket| Disk::connect(&host, socket));
+    disks.iter_mut().for_each(Disk::assert_works);
+
+    let mut names = Vec::new();
+    for status in host.threads().filter_map(|thread| fs::read_to_string(thread.join("status")).ok())
+    {
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
+        assert_eq!([field("Seccomp:"), field("NoNewPrivs:")], ["2", "1"], "{status}");
+        let allowed = if field("Pid:") == field("Tgid:") { CHOWN_AND_DAC_OVERRIDE } else { 0 };
+        for set in ["CapPrm:", "CapEff:", "CapInh:", "CapAmb:"] {
+            assert_eq!(u64::from_str_radix(field(set), 16).unwrap() & !allowed, 0, "{status}");
+        }
+        names.push(field("Name:").to_owned());
+    }
+    for kind in ["gangway", "log", "poller", "session", "caller", "iou-wrk"] {
+        assert!(names.iter().any(|name| name.starts_with(kind)), "no {kind} in {names:?}");
+    }
+}
