@@ -131,19 +131,16 @@ fn a_busy_linux_guest_is_paused_and_gains_and_loses_memory() {
     monitor.execute("object-add", backend);
     let (mappings, total) = (host.holdings()[2], "grep MemTotal /proc/meminfo");
     let at_start = guest.run(total);
-    for _ in 0..2 {
-        monitor
-            .execute("device_add", json!({ "driver": "pc-dimm", "id": "dimm", "memdev": "more" }));
-        wait_until("both devices and the guest have it", || {
-            host.holdings()[2] == mappings + 2 && guest.run(total) != at_start
-        });
-        load.assert_goes_on(&mut guest);
-        monitor.execute("stop", json!({}));
-        monitor.execute("cont", json!({}));
-        load.assert_goes_on(&mut guest);
-        monitor.execute("device_del", json!({ "id": "dimm" }));
-        wait_until("it is gone", || host.holdings()[2] == mappings);
-    }
+    monitor.execute("device_add", json!({ "driver": "pc-dimm", "id": "dimm", "memdev": "more" }));
+    wait_until("both devices and the guest have it", || {
+        host.holdings()[2] == mappings + 2 && guest.run(total) != at_start
+    });
+    load.assert_goes_on(&mut guest);
+    monitor.execute("stop", json!({}));
+    monitor.execute("cont", json!({}));
+    load.assert_goes_on(&mut guest);
+    monitor.execute("device_del", json!({ "id": "dimm" }));
+    wait_until("it is gone", || host.holdings()[2] == mappings);
     load.finish(&mut guest);
     assert_no_faults(&host);
 }

@@ -24,6 +24,9 @@ impl Nest {
             disks: &["disk.sock"],
             net: Some("net.sock"),
             number: 9,
+            // With two emulated CPUs, the inner guest hangs as it boots.
+            machine: "-smp 1",
+            memory: "2G",
             initramfs: Some(&initramfs),
             ..GuestConfig::BARE
         };
@@ -41,12 +44,14 @@ impl Nest {
         nest.start_daemon();
         let vmm_mode = if net_mode == "client" { "server" } else { "client" };
         nest.outer.run(&format!(
-            "mkfifo /run/in; /nest/cloud-hypervisor --api-socket /run/api.sock --cpus boot=2 \
-             --memory size=320M,shared=on,hotplug_size=256M --kernel /nest/vmlinuz --initramfs /nest/initramfs \
-             --cmdline 'quiet no_timer_check channel=ttyS0' --serial tty --console off \
+            "mkfifo /run/in; touch /run/out; /nest/cloud-hypervisor --api-socket /run/api.sock --cpus boot=2 \
+             --memory size=512M,shared=on,hotplug_size=256M --kernel /nest/vmlinuz --initramfs /nest/initramfs \
+             --cmdline 'quiet no_timer_check channel=ttyS0' --serial socket=/run/serial.sock --console off \
              --disk vhost_user=on,socket=/run/disk.sock,num_queues=2 \
              --net vhost_user=on,socket=/run/net.sock,vhost_mode={vmm_mode},num_queues=4,mac=52:54:00:00:00:02 \
-             <>/run/in >/run/out 2>/dev/console &"
+             >/dev/console 2>&1 & \
+             until [ -S /run/serial.sock ]; do kill -0 $!; sleep 0.1; done; \
+             /nest/socat - UNIX-CONNECT:/run/serial.sock <>/run/in >/run/out 2>/dev/console &"
         ));
         nest.await_answer();
         nest.run(&Guest::network_setup(2));
@@ -69,8 +74,10 @@ impl Nest {
 
     fn await_answer(&mut self) -> String {
         self.answers += 1;
+        // Linux reads 256 bytes for each interrupt of a serial port, and only a new byte brings another.
         let output = self.outer.run(&format!(
-            "until [ $(grep -c '^@done [0-9]' /run/out) -ge {} ]; do sleep 0.2; done; tr -d '\\r' </run/out | sed s/@done/@ended/",
+            "until [ $(grep -c '@done [0-9]' /run/out) -ge {} ]; do printf ' ' >/run/in; sleep 0.3; done; \
+             tr -d '\\r' </run/out | sed s/@done/@ended/",
             self.answers
         ));
         let mut answers = output.rsplit("@ended ");
@@ -84,9 +91,11 @@ impl Nest {
             "PUT /api/v1/vm.{action} HTTP/1.1\\r\\nContent-Length: {}\\r\\n\\r\\n{body}",
             body.len()
         );
-        let reply = self
-            .outer
-            .run(&format!("printf '{request}' | /nest/socat -t 100 - UNIX:/run/api.sock"));
+        // The server drops a client that has closed its side.
+        let reply = self.outer.run(&format!(
+            ": >/run/reply; {{ printf '{request}'; until [ -s /run/reply ]; do sleep 0.1; done; }} | \
+             /nest/socat - UNIX-CONNECT:/run/api.sock >/run/reply; cat /run/reply"
+        ));
         assert!(reply.starts_with("HTTP/1.1 204"), "{action}: {reply}");
     }
 }
@@ -157,7 +166,7 @@ fn a_guest_is_paused_and_given_more_memory() {
             load.assert_goes_on(nest);
         }
         assert_eq!(regions(nest), "2");
-        nest.ask_vmm("resize", &format!(r#"{{"desired_ram": {}}}"#, 448 << 20));
+        nest.ask_vmm("resize", &format!(r#"{{"desired_ram": {}}}"#, 640 << 20));
         assert_eq!(regions(nest), "4");
         assert!(!nest.outer.run("cat /run/log").contains("WARN"));
     });

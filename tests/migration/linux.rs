@@ -1,33 +1,29 @@
 //! Linux under QEMU, with fio and a TCP stream running.
 
 use gangway_rig::{Guest, GuestConfig, Monitor, Network, wait_until};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::qemu::{NET, PORT, assert_no_faults};
 use crate::support::*;
 
-fn await_status(monitor: &mut Monitor, wanted: &str) {
-    wait_until(&format!("the migration is {wanted}"), || {
+/// Waits until the migration is complete, or its report `is_enough`.
+fn await_report(monitor: &mut Monitor, is_enough: impl Fn(&Value) -> bool) {
+    wait_until("the migration gets on", || {
+        std::thread::sleep(std::time::Duration::from_millis(20));
         let report = monitor.execute("query-migrate", json!({}));
         assert_ne!(report["status"], "failed", "{report}");
-        std::thread::sleep(std::time::Duration::from_millis(50));
-        report["status"] == wanted
+        report["status"] == "completed" || is_enough(&report)
     });
 }
 
-/// Keeps the migration going until the daemon's marks have been collected a few times.
-fn migrate(monitor: &mut Monitor, to: &str, meanwhile: impl FnOnce(&mut Monitor)) {
+/// Starts a migration, and holds it back until the daemon's marks have been collected a few times.
+fn begin(monitor: &mut Monitor, to: &str) {
     monitor.execute(
         "migrate-set-parameters",
         json!({ "downtime-limit": 1, "max-bandwidth": 1 << 30 }),
     );
     monitor.execute("migrate", json!({ "uri": to }));
-    wait_until("memory has been sent three times", || {
-        let report = monitor.execute("query-migrate", json!({}));
-        std::thread::sleep(std::time::Duration::from_millis(50));
-        report["ram"]["dirty-sync-count"].as_u64() > Some(3) || report["status"] == "completed"
-    });
-    meanwhile(monitor);
+    await_report(monitor, |report| report["ram"]["dirty-sync-count"].as_u64() > Some(3));
 }
 
 fn moves_there_and_back(ring: &str) {
@@ -56,21 +52,20 @@ fn moves_there_and_back(ring: &str) {
     let load = GuestLoad::start(&mut guest);
 
     // One that is given up, which switches the log off again.
-    migrate(&mut monitor, "exec:cat >/dev/null", |monitor| {
-        _ = monitor.execute("migrate_cancel", json!({}))
-    });
-    load.assert_goes_on(&mut guest);
+    begin(&mut monitor, "exec:cat >/dev/null");
+    monitor.execute("migrate_cancel", json!({}));
+    await_report(&mut monitor, |report| report["status"] == "cancelled");
     monitor.execute("cont", json!({}));
+    load.assert_goes_on(&mut guest);
 
     for host in [&second, &first] {
         let address = format!("unix:{}", host.path("migration.sock").display());
         let next = launch(host, &format!("-incoming {address}"));
-        migrate(&mut monitor, &address, |monitor| {
-            monitor.execute("migrate-set-parameters", json!({ "downtime-limit": 5000 }));
-        });
-        await_status(&mut monitor, "completed");
+        begin(&mut monitor, &address);
+        monitor.execute("migrate-set-parameters", json!({ "downtime-limit": 5000 }));
+        await_report(&mut monitor, |_| false);
         (guest, monitor) = next;
-        await_status(&mut monitor, "completed");
+        await_report(&mut monitor, |_| false);
         let writes = host.counter("disk", "writes") + host.counter("disk", "reads");
         load.assert_goes_on(&mut guest);
         assert!(host.counter("disk", "writes") + host.counter("disk", "reads") > writes);

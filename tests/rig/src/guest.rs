@@ -10,15 +10,15 @@ const DONE: &str = "@done ";
 const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
 
 pub(crate) const PARAMETERS: &str = "console=ttyS0 quiet no_timer_check";
-/// Arguments for QEMU, and parameters for the kernel.
+/// Arguments for QEMU, in which `{size}` stands for that of the memory, and parameters for the kernel.
 pub(crate) const WHOLE_MEMORY: (&str, &str) = (
-    "-m 768M -object memory-backend-memfd,id=ram,size=768M,share=on -machine memory-backend=ram",
+    "-object memory-backend-memfd,id=ram,size={size},share=on -machine memory-backend=ram",
     "swiotlb=force",
 );
 /// The shared range is a DIMM that the firmware knows nothing of, so the kernel is never placed in it.
 /// A strict boot order keeps the firmware from reading a disk into memory that the daemon cannot see.
 const SPLIT_MEMORY: (&str, &str) = (
-    "-m 768M,slots=1,maxmem=2G -boot strict=on -object memory-backend-memfd,id=shared,size=128M,share=on \
+    "-m slots=1,maxmem=2G -boot strict=on -object memory-backend-memfd,id=shared,size=128M,share=on \
      -device pc-dimm,memdev=shared,addr=0x100000000",
     "memmap=128M@4G cvmsim=128M@4G",
 );
@@ -63,6 +63,7 @@ pub struct GuestConfig<'a> {
     /// Further arguments for QEMU, ahead of the devices.
     pub machine: &'a str,
     pub cpu: &'a str,
+    pub memory: &'a str,
     pub image: Image,
     /// In place of the image's own.
     pub initramfs: Option<&'a Path>,
@@ -83,6 +84,7 @@ impl GuestConfig<'_> {
         net_properties: "",
         machine: "",
         cpu: "max",
+        memory: "768M",
         image: Image::Stock,
         initramfs: None,
         parameters: "",
@@ -211,6 +213,7 @@ pub fn accelerator() -> &'static str {
 
 fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Process {
     let (memory, memory_parameters) = if config.split_memory { SPLIT_MEMORY } else { WHOLE_MEMORY };
+    let memory = format!("-m {{size}} {memory}").replace("{size}", config.memory);
     let mut arguments = format!(
         "-machine q35 -accel {accelerator} -cpu {} -smp 2 {memory} -nodefaults -display none \
          -chardev file,id=console,path=/dev/stderr,append=on -serial chardev:console -serial stdio {}",
