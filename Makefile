@@ -10,21 +10,36 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 IGNORED_TESTS = cargo test --workspace --locked $(AS_ROOT) --test black-box -- \
 	--ignored --test-threads=1 --show-output
 
-.PHONY: build demo test guest-kernel test-guest soak fuzz bench lint guest-tools
+.PHONY: build install deb demo test test-package guest-kernel test-guest soak fuzz bench lint guest-tools
 
 build:
 	@$(INSTALL) build
 	cargo build --release --locked
 
+# It builds nothing, so that it can run under sudo. It takes PREFIX and DESTDIR.
+install:
+	@test -x $(RELEASE)/gangway || { echo "Run 'make build' first" >&2; exit 1; }
+	packaging/install.sh $(RELEASE)/gangway
+
+deb: build
+	@$(INSTALL) deb
+	@mkdir -p target
+	packaging/build-deb.sh $(RELEASE)/gangway target/gangway.deb
+
 demo: build $(GUEST)/initramfs
 	@cargo run --release --locked $(AS_ROOT) --example demo -- $(RELEASE)/gangway
 
-test: $(GUEST)/initramfs
-	@$(INSTALL) build peers firmware
+test: $(GUEST)/initramfs target/tools/promtool
+	@$(INSTALL) build peers firmware operator
 	cargo test --workspace --locked $(AS_ROOT)
 ifdef CLOUD_HYPERVISOR
 	$(IGNORED_TESTS) cloud_hypervisor::
 endif
+
+test-package: deb $(GUEST)/initramfs
+	@$(INSTALL) manual
+	@scripts/build-systemd-guest.sh $(GUEST)/initramfs target/gangway.deb $(GUEST)/systemd
+	$(IGNORED_TESTS) package::
 
 guest-kernel:
 	@$(INSTALL) kernel
@@ -53,10 +68,16 @@ lint:
 	@$(INSTALL) build lint
 	cargo fmt --check
 	cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
-	shellcheck .ci/run scripts/*.sh guest-driver/linux/*.sh
+	shellcheck .ci/run scripts/*.sh guest-driver/linux/*.sh packaging/*.sh packaging/debian/p*
 
 guest-tools:
 	@$(INSTALL) guest
 
-$(GUEST)/initramfs: scripts/build-guest.sh scripts/guest-init.sh | guest-tools
+$(GUEST)/initramfs: scripts/build-guest.sh scripts/guest-init.sh scripts/guest-shell.sh | guest-tools
 	@scripts/build-guest.sh $(GUEST)
+
+# Unpacked and not installed, since Debian 12 has it only in the server's package.
+target/tools/promtool:
+	@mkdir -p $(@D)
+	@cd $(@D) && $(CURDIR)/scripts/download-package.sh 'prometheus\|promtool' && \
+		dpkg-deb --fsys-tarfile prom*.deb | tar -x --strip-components=3 ./usr/bin/promtool && rm prom*.deb

@@ -1,7 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=sh
-# The test guest's init. It runs each line that arrives on the second serial port, or on the one
-# that the kernel parameter channel= names, and answers there.
+# The test guest's init.
 
 /bin/busybox --install -s /bin
 mount -t devtmpfs dev /dev
@@ -15,12 +14,16 @@ modprobe -a virtio_blk virtio_net 2>/dev/null
 # There is no udev for cryptsetup to wait for.
 export DM_DISABLE_UDEV=1
 
-exec 3<>"/dev/${channel:-ttyS1}"
-stty raw -echo <&3
-echo '@done 0' >&3
-# In a subshell: process 1 is signalled when an orphan ends, and that would cut a line in two.
-(while read -r command <&3; do
-    sh -e -o pipefail -c "$command" </dev/null >&3 2>&1
-    printf '\n@done %s\n' $? >&3
-done)
+if [ -d /system ]; then
+    modprobe -a tun loop veth
+    # As udev would.
+    chmod 666 /dev/net/tun
+    ip link set lo up
+    mkdir /new
+    mount -t tmpfs -o mode=755 root /new
+    cp -a /system/. /new
+    exec switch_root /new /lib/systemd/systemd --unit=multi-user.target
+fi
+# Not in this process, which is signalled when an orphan ends. That would cut a line in two.
+/bin/guest-shell.sh sh
 exit 1

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that are missing for a job, and says which.
-# Usage: install-packages.sh build|guest|peers|firmware|kernel|series-guest|lint|fuzz...
+# Usage: install-packages.sh build|guest|peers|firmware|kernel|series-guest|operator|deb|manual|lint|fuzz...
 set -euo pipefail
 
 die() {
@@ -52,6 +52,9 @@ for job in "$@"; do
     kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
     series-guest) wanted+=(wireguard-tools) ;;
     lint) wanted+=(g++ shellcheck) ;;
+    operator) wanted+=(libvirt0 libxml2-utils tcpdump tmux) ;;
+    deb) wanted+=(binutils dpkg-dev) ;;
+    manual) wanted+=(groff-base) ;;
     fuzz) wanted+=(g++) ;;
     *) die "unknown job '$job'" ;;
     esac

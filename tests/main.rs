@@ -14,6 +14,7 @@ mod qemu;
 mod restarts;
 mod sandbox;
 mod scribble;
+mod service;
 mod soak;
 mod support;
 mod upstream;

@@ -7,13 +7,20 @@ use gangway_rig::Network;
 use crate::support::*;
 
 const CHOWN_AND_DAC_OVERRIDE: u64 = 0b11;
+const NET_ADMIN: u64 = 1 << 12;
+const NET_RAW_IPC_LOCK_AND_BPF: u64 = 1 << 13 | 1 << 14 | 1 << 39;
 
 #[test]
-fn every_thread_is_filtered_and_only_the_main_one_has_any_capability() {
+fn every_thread_is_filtered_and_only_those_that_add_devices_have_any_capability() {
+    assert_confined("tap=tap0", CHOWN_AND_DAC_OVERRIDE | NET_ADMIN);
+    assert_confined("xdp=nic0", CHOWN_AND_DAC_OVERRIDE | NET_ADMIN | NET_RAW_IPC_LOCK_AND_BPF);
+}
+
+fn assert_confined(uplink: &str, capabilities: u64) {
     let (network, store) = (Network::enter(), FakeStore::new(image()));
     network.lay_cable(1);
     let host = Host::start(&format!(
-        "--blk socket=disk.sock,path=disk.img --blk socket=fuse.sock,path={} --uplink tap=tap0 --uplink xdp=nic0,switch=wire",
+        "--blk socket=disk.sock,path=disk.img --blk socket=fuse.sock,path={} --uplink {uplink}",
         store.path().display()
     ));
     let mut disks = ["disk.sock", "fuse.sock"].map(|socket| Disk::connect(&host, socket));
@@ -24,7 +31,8 @@ fn every_thread_is_filtered_and_only_the_main_one_has_any_capability() {
     {
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
         assert_eq!([field("Seccomp:"), field("NoNewPrivs:")], ["2", "1"], "{status}");
-        let allowed = if field("Pid:") == field("Tgid:") { CHOWN_AND_DAC_OVERRIDE } else { 0 };
+        let allowed =
+            if ["gangway", "control"].contains(&field("Name:")) { capabilities } else { 0 };
         for set in ["CapPrm:", "CapEff:", "CapInh:", "CapAmb:"] {
             assert_eq!(u64::from_str_radix(field(set), 16).unwrap() & !allowed, 0, "{status}");
         }

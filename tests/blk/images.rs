@@ -62,7 +62,7 @@ fn two_devices_share_an_image_only_without_locks() {
     fs::hard_link(directory.path().join("disk.img"), directory.path().join("alias.img")).unwrap();
     let both =
         |keys| format!("--blk socket=a,path=disk.img{keys} --blk socket=b,path=alias.img{keys}");
-    assert_refused(directory.path(), &format!("serve {}", both("")), "alias.img: it is in use");
+    assert_refused(directory.path(), &format!("serve {}", both("")), "alias.img is used twice");
     let host = Host::start_in(directory, &both(",lock=off"));
     assert_eq!(Disk::connect(&host, "a").write(0, &[7; 512]), OK);
     assert_eq!(Disk::connect(&host, "b").read(0, 512), Ok(vec![7; 512]));

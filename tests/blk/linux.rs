@@ -104,8 +104,7 @@ fn linux_uses_the_features_and_follows_a_resize() {
 fn after_a_restart_linux_learns_the_size_and_keeps_its_cache_off() {
     const DEVICE: &str = "--blk socket=disk.sock,path=disk.img";
     let mut host = Host::start(DEVICE);
-    let config = GuestConfig { disks: &["disk.sock,reconnect-ms=100"], ..DISK };
-    let mut guest = Guest::boot(host.directory.path(), config);
+    let mut guest = Guest::boot(host.directory.path(), DISK);
     guest.run("echo write through >/sys/block/vda/cache_type");
 
     assert!(host.process.terminate().success());

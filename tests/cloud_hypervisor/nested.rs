@@ -42,17 +42,15 @@ impl Nest {
         );
         let mut nest = Self { outer, answers: 0, devices };
         nest.start_daemon();
-        let vmm_mode = if net_mode == "client" { "server" } else { "client" };
-        nest.outer.run(&format!(
+        nest.outer.run(
             "mkfifo /run/in; touch /run/out; /nest/cloud-hypervisor --api-socket /run/api.sock --cpus boot=2 \
-             --memory size=512M,shared=on,hotplug_size=256M --kernel /nest/vmlinuz --initramfs /nest/initramfs \
-             --cmdline 'quiet no_timer_check channel=ttyS0' --serial socket=/run/serial.sock --console off \
-             --disk vhost_user=on,socket=/run/disk.sock,num_queues=2 \
-             --net vhost_user=on,socket=/run/net.sock,vhost_mode={vmm_mode},num_queues=4,mac=52:54:00:00:00:02 \
-             >/dev/console 2>&1 & \
+             --kernel /nest/vmlinuz --initramfs /nest/initramfs --cmdline 'quiet no_timer_check channel=ttyS0' \
+             --serial socket=/run/serial.sock --console off \
+             $(/nest/gangway args --control /run/control.sock disk net --vmm cloud-hypervisor --memory 512M --queues 2 | \
+               sed s/shared=on/shared=on,hotplug_size=256M/) >/dev/console 2>&1 & \
              until [ -S /run/serial.sock ]; do kill -0 $!; sleep 0.1; done; \
-             /nest/socat - UNIX-CONNECT:/run/serial.sock <>/run/in >/run/out 2>/dev/console &"
-        ));
+             /nest/socat - UNIX-CONNECT:/run/serial.sock <>/run/in >/run/out 2>/dev/console &",
+        );
         nest.await_answer();
         nest.run(&Guest::network_setup(2));
         nest

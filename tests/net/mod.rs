@@ -9,6 +9,6 @@ mod rates;
 mod receive;
 mod rules;
 mod switch;
-mod tap;
+pub mod tap;
 mod vlan;
 mod xdp;

@@ -5,11 +5,10 @@ use std::time::Duration;
 use gangway_rig::{Guest, GuestConfig, Network};
 
 use super::REPLAY;
-use crate::qemu::{PORT, assert_no_faults};
+use crate::qemu::{NET, PORT, assert_no_faults};
 use crate::support::*;
 
-/// `socket` has further properties for QEMU's sockets.
-fn survives(mode: &str, socket: &str, machine: &str) {
+fn survives(mode: &str, machine: &str) {
     let (network, store) = (Network::enter(), FakeStore::new(image()));
     network.ip("tuntap add tap0 mode tap");
     network.ip("link set tap0 up");
@@ -19,9 +18,7 @@ fn survives(mode: &str, socket: &str, machine: &str) {
          {PORT},mode={mode} --uplink tap=tap0",
         store.path().display()
     ));
-    let [disk, slow, net] = ["disk", "slow", "net"].map(|name| format!("{name}.sock,{socket}"));
-    let config =
-        GuestConfig { disks: &[&disk, &slow], net: Some(&net), machine, ..GuestConfig::BARE };
+    let config = GuestConfig { disks: &["disk.sock", "slow.sock"], machine, ..NET };
     let mut guest = Guest::boot(host.directory.path(), config);
     let load = GuestLoad::start(&mut guest);
 
@@ -47,10 +44,10 @@ fn survives(mode: &str, socket: &str, machine: &str) {
 
 #[test]
 fn a_guest_with_split_rings_survives_a_daemon_that_listens() {
-    survives("server", "reconnect-ms=50", "");
+    survives("server", "");
 }
 
 #[test]
 fn a_guest_with_packed_rings_survives_a_daemon_that_connects() {
-    survives("client", "server=on", "-global virtio-device.packed=on");
+    survives("client", "-global virtio-device.packed=on");
 }

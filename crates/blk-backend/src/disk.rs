@@ -51,7 +51,7 @@ pub struct Disk {
     pub(crate) store: Store,
     pub(crate) options: BlkOptions,
     pub(crate) serial: [u8; SERIAL_LEN],
-    pub(crate) throttle: Option<Throttle>,
+    pub throttle: Throttle,
     /// How many slots the queues have.
     pub(crate) slots: Arc<AtomicUsize>,
     pub(crate) write_cache: WriteCache,
@@ -83,6 +83,12 @@ impl Disk {
     #[inline]
     pub(crate) fn sectors(&self) -> u64 {
         self.sectors.load(Acquire)
+    }
+
+    /// A complaint, if the image did not look raw when it was opened.
+    pub fn foreign_header(&self) -> Option<String> {
+        let Store::Image(image) = &self.store else { return None };
+        image.foreign_header()
     }
 
     /// Makes every completed write durable. It blocks.

@@ -5,6 +5,7 @@
 //! [`store`].
 
 mod claims;
+mod clock;
 mod config_space;
 mod cursor;
 mod device;
@@ -21,11 +22,13 @@ mod write_cache;
 pub use device::BlkDevice;
 pub use disk::{BlkOptions, Disk, ResizeError};
 pub use request::{SECTOR_LEN, SERIAL_LEN};
-pub use store::{ForeignFormat, Image, ImageError, ImageOptions, Store};
+pub use store::{Image, ImageError, ImageOptions, Store};
 
 gangway_session::counters! {
-    /// Requests that succeeded, by type, those that failed, and the syncs of the store.
+    /// Requests that succeeded, by type, those that failed, the syncs of the store, and the time
+    /// that requests have spent with it.
     pub struct BlkCounters, tallied by Tally {
         reads, read_bytes, writes, written_bytes, flushes, discards, write_zeroes, errors, syncs,
+        request_nanos,
     }
 }

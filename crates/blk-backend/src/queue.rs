@@ -10,6 +10,7 @@ use gangway_session::Virtqueue;
 use gangway_vring::GuestBytes;
 use rustix::io::Errno;
 
+use crate::clock::RequestClock;
 use crate::job::{Job, Next};
 use crate::request::{Action, Kind, Request, Status, Unanswerable, Work};
 use crate::slots::{Slot, Slots};
@@ -32,6 +33,7 @@ pub(crate) struct RequestQueue {
     waker: Option<Waker>,
     pause: Pause,
     winding_down: bool,
+    clock: RequestClock,
     tally: Tally,
 }
 
@@ -44,8 +46,9 @@ impl RequestQueue {
             ready: VecDeque::new(),
             waiting: VecDeque::new(),
             waker: None,
-            pause: Pause::new(disk.throttle.as_ref(), Instant::now()),
+            pause: Pause::new(&disk.throttle, Instant::now()),
             winding_down: false,
+            clock: RequestClock::new(),
             tally: Tally::default(),
             disk,
         }
@@ -53,11 +56,11 @@ impl RequestQueue {
 
     #[inline]
     fn may_admit(&self) -> bool {
-        self.pause.end().is_none() && self.slots.have_room() && !self.queue.is_broken()
+        !self.pause.is_on() && self.slots.have_room() && !self.queue.is_broken()
     }
 
     fn admit_batch(&mut self, now: Instant) -> bool {
-        if self.winding_down || self.pause.lasts(now) || !self.may_admit() {
+        if self.winding_down || self.pause.lasts(&self.disk.throttle, now) || !self.may_admit() {
             return false;
         }
         // An earlier turn may have left chains that it checked and did not take.
@@ -82,9 +85,11 @@ impl RequestQueue {
         let Some(chain) = self.queue.ring.window().chain(0) else { return Ok(()) };
         let disk = &*self.disk;
         let Request { action, mut data, status } = Request::parse(chain, disk)?;
-        if let (Some(throttle), Action::Work(work)) = (&disk.throttle, &action) {
-            throttle.charge(1, if work.kind == Kind::Discard { 0 } else { work.len() }, now);
-            self.pause = Pause::new(Some(throttle), now);
+        if disk.throttle.is_on()
+            && let Action::Work(work) = &action
+        {
+            disk.throttle.charge(1, if work.kind == Kind::Discard { 0 } else { work.len() }, now);
+            self.pause = Pause::new(&disk.throttle, now);
         }
         if let Action::Work(Work { kind: Kind::Flush, .. }) = action {
             disk.write_cache.note_flush();
@@ -98,7 +103,9 @@ impl RequestQueue {
                     Job::new(&work, disk.write_cache.is_write_through(self.durability), image);
                 let mut transfer = self.slots.occupy((work, job), status, image);
                 transfer.guest.hold(data);
-                self.slots.all[transfer.tag].receipt = self.queue.ring.accept();
+                let slot = &mut self.slots.all[transfer.tag];
+                (slot.receipt, slot.admitted_at) =
+                    (self.queue.ring.accept(), self.clock.nanos(now));
                 self.ready.push_back(transfer);
                 return Ok(());
             }
@@ -117,7 +124,8 @@ impl RequestQueue {
         while bytes < TURN_BYTES
             && let Some(mut transfer) = self.ready.pop_front()
         {
-            let Slot { receipt, work, job, status } = &mut self.slots.all[transfer.tag];
+            let Slot { receipt, admitted_at, work, job, status } =
+                &mut self.slots.all[transfer.tag];
             match job.next(&mut transfer, image, waker) {
                 Next::Inline(call) => {
                     bytes += weight(call, Start::OnPoller);
@@ -141,6 +149,7 @@ impl RequestQueue {
                     if let Some(receipt) = receipt.take() {
                         self.queue.ring.answer(receipt, written);
                     }
+                    self.clock.note_end(*admitted_at);
                     self.slots.vacate(transfer);
                 }
             }
@@ -205,6 +214,7 @@ impl Task for RequestQueue {
             self.queue.publish();
             worked = true;
         }
+        self.tally.request_nanos += self.clock.collect();
         self.tally.flush(&self.disk.counters);
         worked
     }
@@ -218,7 +228,7 @@ impl Task for RequestQueue {
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.pause.end().filter(|_| !self.winding_down)
+        self.pause.alarm().filter(|_| !self.winding_down)
     }
 
     fn unpark(&mut self) {

@@ -18,6 +18,7 @@ const MAX_FOR_DISK: usize = 2 * MAX_FOR_QUEUE;
 
 pub(crate) struct Slot {
     pub(crate) receipt: Option<Receipt>,
+    pub(crate) admitted_at: u64,
     pub(crate) work: Work,
     pub(crate) job: Job,
     pub(crate) status: Lease,
@@ -63,8 +64,13 @@ impl Slots {
             }
             None => {
                 self.of_disk.fetch_add(1, Relaxed);
-                let tag =
-                    self.all.insert(Slot { receipt: None, work, job, status: Lease::default() });
+                let tag = self.all.insert(Slot {
+                    receipt: None,
+                    admitted_at: 0,
+                    work,
+                    job,
+                    status: Lease::default(),
+                });
                 Transfer::new(Arc::clone(image.file(false)), tag)
             }
         };

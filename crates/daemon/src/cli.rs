@@ -1,11 +1,12 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::{Config, size};
+use crate::client::{Question, args, capture, top};
+use crate::config::{Flags, Keys, Kind, parse_keys, size};
 
 /// Serves vhost-user net and blk devices to confidential VMs.
 #[derive(Parser)]
@@ -19,30 +20,71 @@ struct Cli {
 pub enum Command {
     /// Run the daemon
     #[command(after_help = SPEC_HELP)]
-    Serve(Config),
-    /// Print a running daemon's counters
-    Stats {
-        /// The daemon's control socket
-        #[arg(long, value_name = "SOCKET")]
-        control: PathBuf,
-        /// Print JSON, with every counter
-        #[arg(long)]
-        json: bool,
-    },
+    Serve(Flags),
     /// Check what `serve` would be given, and change nothing
     #[command(after_help = SPEC_HELP)]
-    Check(Config),
-    /// Grow a disk of a running daemon, and tell its guest
+    Check(Flags),
+    /// Check what this host offers `serve`, and say how to improve it
+    Doctor(Flags),
+    /// List the devices, and why any has failed
+    List(Question),
+    /// Add a device, which then survives restarts
+    #[command(after_help = SPEC_HELP)]
+    Add {
+        #[command(flatten)]
+        question: Question,
+        kind: Kind,
+        /// Its keys, as for the flags of `serve`
+        #[arg(value_parser = parse_keys)]
+        spec: Keys,
+    },
+    /// Remove a device
+    Remove {
+        #[command(flatten)]
+        question: Question,
+        /// The device's name
+        name: String,
+        /// Even if a VMM is using it
+        #[arg(long)]
+        force: bool,
+    },
+    /// Change a device's rate limits or coalescing rules under its guest
+    Set {
+        #[command(flatten)]
+        question: Question,
+        /// The device's name
+        name: String,
+        /// Like iops=20K, tx-rate=1Gbit or coalesce=off
+        #[arg(value_name = "KEY=VALUE", value_parser = parse_keys, required_unless_present = "unset")]
+        keys: Vec<Keys>,
+        /// Give a key its default again
+        #[arg(long, value_name = "KEY")]
+        unset: Vec<String>,
+    },
+    /// Grow a disk, and tell its guest
     Resize {
-        /// The daemon's control socket
-        #[arg(long, value_name = "SOCKET")]
-        control: PathBuf,
+        #[command(flatten)]
+        question: Question,
         /// The disk's name
         name: String,
         /// The new size, like 40G [default: the size that its file or device has by now]
         #[arg(value_parser = size)]
         size: Option<u64>,
     },
+    /// Read the configuration file again, like SIGHUP, and print what has changed
+    Reload(Question),
+    /// Print what a VMM must be given to use some devices
+    Args(args::Flags),
+    /// Print the counters
+    Stats(Question),
+    /// Watch rates, latency and the pollers' load
+    Top(top::Flags),
+    /// Write a port's frames as pcap, for tcpdump or Wireshark
+    Capture(capture::Flags),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Man,
 }
 
 const SPEC_HELP: &str = "\
@@ -61,9 +103,13 @@ Specs (write a comma in a value as two):
   PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME]
             [,tx-rate=RATE][,rx-rate=RATE][,tx-pps=N][,rx-pps=N]";
 
+pub fn definition() -> clap::Command {
+    Cli::command()
+}
+
 /// Returns a mistake as one line. Exits after printing help or the version.
-pub fn parse() -> Result<Command, String> {
-    let error = match Cli::try_parse() {
+pub fn parse(arguments: impl Iterator<Item = OsString>) -> Result<Command, String> {
+    let error = match Cli::try_parse_from(arguments) {
         Ok(cli) => return Ok(cli.command),
         Err(error) => error,
     };

@@ -3,35 +3,52 @@
 mod allocator;
 mod check;
 mod cli;
+mod client;
 mod config;
 mod control;
-mod endpoint;
-mod resize;
+#[cfg(test)]
+mod docs;
+mod doctor;
+mod host;
+mod log;
+mod manual;
+mod metrics;
 mod sandbox;
 mod serve;
 mod socket;
-mod stats;
 
 use std::process::ExitCode;
 
 use cli::Command;
+use client::{args, capture, devices, stats, top};
 
 fn main() -> ExitCode {
-    let outcome = match cli::parse() {
-        Ok(Command::Serve(config)) => serve::run(config),
-        Ok(Command::Stats { control, json }) => stats::show(&control, json),
-        Ok(Command::Check(config)) => check::run(&config),
-        Ok(Command::Resize { control, name, size }) => resize::run(&control, name, size),
-        Err(mistake) => {
-            eprintln!("gangway: {mistake}");
-            return ExitCode::from(2);
-        }
+    let (code, message) = match cli::parse(std::env::args_os()).map(run) {
+        Ok(Ok(())) => return ExitCode::SUCCESS,
+        Ok(Err(error)) => (1, format!("{error:#}")),
+        Err(mistake) => (2, mistake),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("gangway: {error:#}");
-            ExitCode::FAILURE
-        }
+    let priority = if log::goes_to_journal() { "<3>" } else { "" };
+    eprintln!("{priority}gangway: {message}");
+    ExitCode::from(code)
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Serve(flags) => serve::run(flags),
+        Command::Check(flags) => check::run(&flags),
+        Command::Doctor(flags) => doctor::run(&flags),
+        Command::List(question) => devices::list(&question),
+        Command::Add { question, kind, spec } => devices::add(&question, kind, spec),
+        Command::Remove { question, name, force } => devices::remove(&question, name, force),
+        Command::Set { question, name, keys, unset } => devices::set(&question, name, keys, unset),
+        Command::Resize { question, name, size } => devices::resize(&question, name, size),
+        Command::Reload(question) => devices::reload(&question),
+        Command::Args(flags) => args::run(&flags),
+        Command::Stats(question) => stats::run(&question),
+        Command::Top(flags) => top::run(&flags),
+        Command::Capture(flags) => capture::run(flags),
+        Command::Completions { shell } => client::print(&manual::completions(shell)),
+        Command::Man => Ok(manual::write_page(&mut std::io::stdout())?),
     }
 }

@@ -31,8 +31,13 @@ pub(crate) struct Source {
 
 impl Source {
     pub(crate) fn new(shard: TaskId<Shard>, port: Arc<PortInfo>) -> Self {
-        let pause = Pause::new(port.tx_limits.as_ref(), Instant::now());
+        let pause = Pause::new(&port.tx_limits, Instant::now());
         Self { shard, port, ticket: None, pause }
+    }
+
+    #[inline]
+    pub(crate) fn is_paused(&mut self, now: Instant) -> bool {
+        self.pause.lasts(&self.port.tx_limits, now)
     }
 
     /// Begins a batch. `None` if the queue must first give another poller a moment to catch up.
@@ -50,6 +55,7 @@ impl Source {
     ) -> Option<Ingress<'a>> {
         self.ticket.take_if(|ticket| shard.lanes.has_left(*ticket));
         self.ticket.is_none().then(|| Ingress {
+            is_watched: self.port.tx_limits.is_on() || shard.ports[self.port.number].is_observed(),
             source: self,
             shard,
             now,
@@ -67,6 +73,8 @@ pub(crate) struct Ingress<'a> {
     /// The Ethernet header of a frame of this batch that went unchanged to one port, and that port.
     shortcut: Option<([u8; ETHERNET_HEADER_LEN], usize)>,
     segments: usize,
+    /// The port has a rate limit or an observer.
+    is_watched: bool,
     tally: Tally,
 }
 
@@ -78,6 +86,9 @@ impl Ingress<'_> {
             self.tally.tx_dropped_malformed += 1;
             return true;
         };
+        if self.is_watched {
+            self.watch(frame);
+        }
         match &self.shortcut {
             Some((header, to)) if frame.ethernet_header() == Some(header) => {
                 let to = *to;
@@ -86,22 +97,27 @@ impl Ingress<'_> {
             }
             _ => self.switch(frame),
         }
-        if let Some(limits) = &self.source.port.tx_limits {
-            frame.charge(limits, self.now);
-            self.source.pause = Pause::new(Some(limits), self.now);
-            if self.source.pause.end().is_some() {
-                return false;
-            }
+        if self.is_watched && self.source.pause.is_on() {
+            return false;
         }
         self.segments < TURN_SEGMENTS && self.shard.lanes.crowded.is_none()
+    }
+
+    #[inline(never)]
+    fn watch(&mut self, frame: &Frame<'_>) {
+        let port = &self.shard.ports[self.source.port.number];
+        if port.is_observed() {
+            port.show(frame);
+        }
+        frame.charge(&port.info.tx_limits, self.now);
+        self.source.pause = Pause::new(&port.info.tx_limits, self.now);
     }
 
     /// Forwards the plain frames from the chain `first` on that can go the way of the last, if that
     /// leads straight into a guest's ring. Returns how many.
     #[inline(always)]
     pub(crate) fn take_run(&mut self, window: &Window, first: usize) -> usize {
-        let Some((header, to)) = self.shortcut.filter(|_| self.source.port.tx_limits.is_none())
-        else {
+        let Some((header, to)) = self.shortcut.filter(|_| !self.is_watched) else {
             return 0;
         };
         let port = self.shard.port(to);

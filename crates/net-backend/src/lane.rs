@@ -16,7 +16,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::mac_table::Station;
 
 /// The parcels of a lane, besides the one that is being filled.
-const PARCELS: usize = 3;
+pub(crate) const PARCELS: usize = 3;
 const MAX_FRAMES: usize = 1024;
 /// Whoever fills a parcel this far waits until it has left. The rest of it is for other senders.
 const CROWDED_FRAMES: usize = 128;

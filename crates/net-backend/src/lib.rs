@@ -9,6 +9,7 @@ mod fabric;
 mod finish;
 mod frame;
 mod guest;
+mod handle;
 mod header;
 mod ingress;
 mod lane;
@@ -23,9 +24,10 @@ mod vlan;
 pub use fabric::Fabric;
 pub use gangway_reassembly::Rules;
 pub use guest::{GuestOptions, NetDevice};
+pub use handle::{Observer, PortHandle};
 pub use mac::MacAddress;
 pub use port::{PortOptions, Rates};
-pub use uplink::{TapError, Uplink, XdpError};
+pub use uplink::{TapError, Uplink, XdpError, check_interface_name};
 
 gangway_session::counters! {
     /// `tx` is what a port sends into the switch, and `rx` what it gets from there.

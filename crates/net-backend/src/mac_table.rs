@@ -104,6 +104,12 @@ impl MacTable {
         Sighting::News
     }
 
+    pub(crate) fn remove(&mut self, port: usize) {
+        self.forget(port);
+        self.quotas.remove(&port);
+        self.fixed.retain(|_, owner| *owner != port);
+    }
+
     /// Drops what `port` has learned.
     pub(crate) fn forget(&mut self, port: usize) {
         if let Some(quota) = self.quotas.get_mut(&port) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gangway_poll::Throttle;
+use gangway_reassembly::FrameSource;
 use gangway_session::DeviceStatus;
 use gangway_vring::Queue;
 
@@ -12,7 +13,7 @@ use crate::frame::Frame;
 use crate::guest::{Receiver, Target};
 use crate::lane::{Lanes, Note};
 use crate::uplink::{TapWriter, XdpSockets};
-use crate::{MacAddress, NetCounters, Tally};
+use crate::{MacAddress, NetCounters, Observer, Tally};
 
 /// Per second.
 #[derive(Clone, Copy, Default)]
@@ -37,12 +38,12 @@ pub struct PortOptions {
 }
 
 pub(crate) struct PortInfo {
-    /// Ports and switches are numbered in the order in which they are added.
+    /// The numbers of ports and switches are reused once they are gone.
     pub(crate) number: usize,
     pub(crate) switch: usize,
     pub(crate) options: PortOptions,
-    pub(crate) tx_limits: Option<Throttle>,
-    pub(crate) rx_limits: Option<Throttle>,
+    pub(crate) tx_limits: Throttle,
+    pub(crate) rx_limits: Throttle,
     pub(crate) status: Arc<DeviceStatus>,
     pub(crate) counters: Arc<NetCounters>,
 }
@@ -53,6 +54,7 @@ pub(crate) enum Egress {
     Xdp(XdpSockets),
     /// The uplink has no queue on this poller, but has one on that of this shard.
     Elsewhere(usize),
+    Removed,
 }
 
 /// What a port needs of its shard next.
@@ -79,20 +81,37 @@ pub(crate) struct Port {
     pub(crate) tally: Tally,
     /// The port is on the shard's list of those to settle.
     pub(crate) listed: bool,
+    pub(crate) observers: Vec<(u64, Observer)>,
 }
 
 impl Port {
     pub(crate) fn new(info: Arc<PortInfo>, egress: Egress) -> Self {
-        Self { info, egress, tally: Tally::default(), listed: false }
+        Self { info, egress, tally: Tally::default(), listed: false, observers: Vec::new() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_observed(&self) -> bool {
+        !self.observers.is_empty()
+    }
+
+    #[cold]
+    pub(crate) fn show(&self, frame: &Frame<'_>) {
+        let mut bytes = vec![0; frame.len];
+        frame.copy_out(&mut bytes);
+        self.observers.iter().for_each(|(_, observer)| observer(&bytes));
     }
 
     #[inline(always)]
     pub(crate) fn send(&mut self, frame: &Frame<'_>, now: Instant, lanes: &mut Lanes) {
-        if let Some(limits) = &self.info.rx_limits {
+        let limits = &self.info.rx_limits;
+        if limits.is_on() {
             if limits.closed_until(now).is_some() {
                 return self.tally.rx_dropped_rate += 1;
             }
             frame.charge(limits, now);
+        }
+        if self.is_observed() {
+            self.show(frame);
         }
         let (shard, queue) = match &mut self.egress {
             Egress::Guest(receiver) => match receiver.steer(frame, &mut self.tally) {
@@ -103,7 +122,9 @@ impl Port {
                 None => return self.tally.rx_dropped_offline += 1,
             },
             Egress::Elsewhere(shard) => (*shard, 0),
-            Egress::Tap(_) | Egress::Xdp(_) => return self.deliver(0, frame, now),
+            Egress::Tap(_) | Egress::Xdp(_) | Egress::Removed => {
+                return self.deliver(0, frame, now);
+            }
         };
         let note = Note::Frame { port: self.info.number, queue, offload: frame.offload };
         self.tally.rx_dropped_busy += u64::from(!lanes.send(shard, note, frame));
@@ -112,8 +133,9 @@ impl Port {
     /// The guest's ring that would get any frame with no offloads as it is, and at once.
     #[inline(always)]
     pub(crate) fn open_ring(&mut self) -> Option<&mut Queue> {
+        let is_plain = !self.info.rx_limits.is_on() && !self.is_observed();
         match &mut self.egress {
-            Egress::Guest(receiver) if self.info.rx_limits.is_none() => receiver.open_ring(),
+            Egress::Guest(receiver) if is_plain => receiver.open_ring(),
             _ => None,
         }
     }
@@ -129,7 +151,7 @@ impl Port {
             },
             Egress::Tap(tap) => tap.send(frame, tally),
             Egress::Xdp(sockets) => sockets.send(frame, tally),
-            Egress::Elsewhere(_) => tally.rx_dropped_offline += 1,
+            Egress::Elsewhere(_) | Egress::Removed => tally.rx_dropped_offline += 1,
         }
     }
 
@@ -140,7 +162,7 @@ impl Port {
             Egress::Xdp(sockets) => {
                 Need { buffers: false, time: sockets.flush(now, &self.info.status) }
             }
-            Egress::Tap(_) | Egress::Elsewhere(_) => Need::default(),
+            Egress::Tap(_) | Egress::Elsewhere(_) | Egress::Removed => Need::default(),
         };
         self.tally.flush(&self.info.counters);
         need

@@ -5,8 +5,8 @@ use std::time::Instant;
 use gangway_poll::{Context, Task};
 
 use crate::frame::Frame;
-use crate::lane::{Lanes, Note};
-use crate::port::{Need, Port};
+use crate::lane::{Lanes, Note, PARCELS};
+use crate::port::{Egress, Need, Port};
 use crate::switch::Switch;
 
 /// The tag under which a shard watches a receive queue's kicks. Its lanes' bell has the tag 0.
@@ -33,7 +33,24 @@ impl Shard {
             self.switches.push(Switch::default());
         }
         self.switches[port.info.switch].add(&port.info);
-        self.ports.push(port);
+        match self.ports.get_mut(port.info.number) {
+            Some(vacant) => *vacant = Port { listed: vacant.listed, ..port },
+            None => self.ports.push(port),
+        }
+    }
+
+    /// Hands the port's way out back, so that its files are not closed on a poller.
+    pub(crate) fn remove_port(&mut self, number: usize) -> Egress {
+        let port = &mut self.ports[number];
+        self.switches[port.info.switch].remove(number);
+        port.observers.clear();
+        std::mem::replace(&mut port.egress, Egress::Removed)
+    }
+
+    /// Unpacks all that has arrived, and ships all that it can.
+    pub(crate) fn clear_lanes(&mut self, now: Instant) {
+        (0..PARCELS).for_each(|_| _ = self.unpack(now));
+        self.settle(now);
     }
 
     /// Borrows a port, and makes sure that it is settled afterwards.

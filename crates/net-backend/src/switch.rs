@@ -30,6 +30,11 @@ impl Switch {
         }
     }
 
+    pub(crate) fn remove(&mut self, port: usize) {
+        self.members.retain(|&member| member != port);
+        self.macs.remove(port);
+    }
+
     #[inline]
     pub(crate) fn route(&self, destination: Station, now: Instant) -> Route {
         if destination.address.is_group() {

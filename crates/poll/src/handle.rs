@@ -4,9 +4,9 @@ use std::any::Any;
 use std::fs::File;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Sender, SyncSender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::doorbell::Doorbell;
 use crate::task::downcast;
@@ -22,6 +22,8 @@ struct Mailbox {
     // Declared after `commands`, so that its parting ring finds the channel closed.
     doorbell: PartingRing,
     tasks: AtomicUsize,
+    cpu: usize,
+    busy_nanos: Arc<AtomicU64>,
 }
 
 struct PartingRing(Arc<Doorbell>);
@@ -33,8 +35,28 @@ impl Drop for PartingRing {
 }
 
 impl Poller {
-    pub(crate) fn new(commands: Sender<Command>, doorbell: Arc<Doorbell>) -> Self {
-        Self(Arc::new(Mailbox { commands, doorbell: PartingRing(doorbell), tasks: 0.into() }))
+    pub(crate) fn new(
+        commands: Sender<Command>,
+        doorbell: Arc<Doorbell>,
+        cpu: usize,
+        busy_nanos: Arc<AtomicU64>,
+    ) -> Self {
+        Self(Arc::new(Mailbox {
+            commands,
+            doorbell: PartingRing(doorbell),
+            tasks: 0.into(),
+            cpu,
+            busy_nanos,
+        }))
+    }
+
+    pub fn cpu(&self) -> usize {
+        self.0.cpu
+    }
+
+    /// The time spent in rounds that found work.
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_nanos(self.0.busy_nanos.load(Relaxed))
     }
 
     pub(crate) fn task_count(&self) -> usize {

@@ -59,7 +59,8 @@ impl Pool {
 fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
     let doorbell = Doorbell::new()?;
     let (commands, inbox) = mpsc::channel();
-    let poller = Poller::new(commands, Arc::clone(&doorbell));
+    let busy_nanos = Arc::default();
+    let poller = Poller::new(commands, Arc::clone(&doorbell), cpu, Arc::clone(&busy_nanos));
 
     let (report, started) = mpsc::channel();
     thread::Builder::new().name(format!("poller-{cpu}")).spawn(move || {
@@ -67,7 +68,7 @@ fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
         match prepare_thread(cpu, &helper_cpus, Arc::clone(&doorbell)) {
             Ok(reactor) => {
                 report(Ok(()));
-                Worker::run(reactor, &inbox, doorbell);
+                Worker::run(reactor, &inbox, doorbell, &busy_nanos);
             }
             Err(error) => report(Err(error)),
         }

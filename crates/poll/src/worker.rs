@@ -1,8 +1,9 @@
 //! The loop that a poller thread runs.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::doorbell::Doorbell;
 use crate::reactor::{Event, Reactor};
@@ -20,15 +21,25 @@ pub(crate) struct Worker {
 
 impl Worker {
     /// Runs until `commands` has no sender left. The `doorbell` announces each command.
-    pub(crate) fn run(reactor: Reactor, commands: &Receiver<Command>, doorbell: Arc<Doorbell>) {
+    pub(crate) fn run(
+        reactor: Reactor,
+        commands: &Receiver<Command>,
+        doorbell: Arc<Doorbell>,
+        busy_nanos: &AtomicU64,
+    ) {
         let file = Arc::clone(&doorbell.file);
         let mut worker = Self { reactor, schedule: Schedule::new(doorbell) };
         worker.reactor.watch(MAILBOX, 0, file);
-        let mut is_idle = true;
+        let (mut is_idle, mut now, mut busy) = (true, Instant::now(), 0);
         loop {
-            worker.reactor.exchange(worker.schedule.idle_time());
+            let idle_time = worker.schedule.idle_time();
+            worker.reactor.exchange(idle_time);
             worker.reactor.make_way_for_helpers(is_idle);
-            let now = Instant::now();
+            let last_round = std::mem::replace(&mut now, Instant::now());
+            if !is_idle && idle_time == Some(Duration::ZERO) {
+                busy += (now - last_round).as_nanos() as u64;
+                busy_nanos.store(busy, Relaxed);
+            }
             while let Some(event) = worker.reactor.next_event() {
                 if !matches!(event, Event::Readable { owner: MAILBOX, .. }) {
                     worker.deliver(event, now);

@@ -35,7 +35,8 @@ pub fn serve(stream: &UnixStream, device: &mut dyn Device) {
 
 fn converse(stream: &UnixStream, device: &mut dyn Device) -> Result<std::convert::Infallible> {
     let status = Arc::clone(device.status());
-    let handler = Arc::new(Mutex::new(Handler { session: Session::new(device) }));
+    let handler =
+        Arc::new(Mutex::new(Handler { session: Session::new(device), is_counting_queues: false }));
     let mut library = BackendReqHandler::from_stream(
         stream.try_clone().map_err(Error::SocketError)?,
         Arc::clone(&handler),

@@ -23,6 +23,18 @@ use crate::virtqueue::Notifier;
 
 pub(crate) struct Handler<'a> {
     pub(crate) session: Session<'a>,
+    /// The VMM has asked for the number of queues, and has done nothing with the device since.
+    pub(crate) is_counting_queues: bool,
+}
+
+/// A VMM that wants more queues than we have leaves without a word.
+impl Drop for Handler<'_> {
+    fn drop(&mut self) {
+        if self.is_counting_queues {
+            let hint = "the VMM never started the device: if it wants more queues, raise queues=";
+            self.session.device.status().info(hint);
+        }
+    }
 }
 
 impl Handler<'_> {
@@ -67,6 +79,7 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
+        self.is_counting_queues = false;
         Ok(self.session.negotiate(Features(features))?)
     }
 
@@ -79,11 +92,13 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
     }
 
     fn get_queue_num(&mut self) -> Result<u64> {
+        self.is_counting_queues = true;
         Ok(self.session.device.queue_count() as u64)
     }
 
     /// Fields that are newer than our layout read as zero.
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
+        self.is_counting_queues = false;
         self.session.device.status().config_notice.mark_read();
         let config = self.session.device.read_config();
         let padded = config.into_iter().chain(std::iter::repeat(0));

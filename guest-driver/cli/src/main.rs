@@ -85,3 +85,14 @@ fn describe(rules: Rules) -> String {
     let state = if rules.enabled { "on" } else { "off" };
     format!("{state}, {} segments, hold {}us", rules.max_segments, rules.hold.as_micros())
 }
+
+#[test]
+fn the_manuals_examples_parse() {
+    let lines = include_str!("../../../docs/coalescing.md").lines();
+    let examples: Vec<_> = lines.filter(|line| line.starts_with("gangway-guest ")).collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        Command::try_parse_from(example.split_whitespace().take_while(|&word| word != "#"))
+            .unwrap();
+    }
+}

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use crate::guest::{PARAMETERS, WHOLE_MEMORY};
+use crate::guest::{BOUNCING, PARAMETERS};
 use crate::{Image, command, run};
 
 const SYSTEMD_BOOT: &str = "/usr/lib/systemd/boot/efi/systemd-bootx64.efi";
@@ -27,7 +27,7 @@ impl Firmware {
 pub fn make_boot_disk(path: &Path) {
     let tree = tempfile::tempdir().expect("no temporary directory");
     let [kernel, initramfs] = Image::Stock.kernel_and_initramfs();
-    let parameters = format!("{PARAMETERS} {}", WHOLE_MEMORY.1);
+    let parameters = format!("{PARAMETERS} {}", BOUNCING);
     let read = |path: &Path| fs::read(path).unwrap_or_else(|_| panic!("{path:?} is missing"));
     let files = [
         ("linux", read(&kernel)),

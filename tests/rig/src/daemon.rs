@@ -37,8 +37,10 @@ impl Daemon {
         arguments: &str,
     ) -> Self {
         launcher.args(["serve", "--control", "control.sock"]).args(arguments.split_whitespace());
+        // For whoever knows only the directory. It is there already after a restart.
+        let _ = std::os::unix::fs::symlink(binary, directory.join("gangway"));
         let mut process = Process::spawn(launcher, directory, "gangway");
-        process.wait_until_ready(|process| process.log().contains("ready"));
+        process.wait_until_ready(|process| process.log().contains("ready;"));
         Self {
             process,
             binary: binary.to_owned(),
@@ -126,11 +128,12 @@ impl Daemon {
         self.threads().filter(has_name).collect()
     }
 
-    /// How many files, threads and mappings the daemon has. The kernel ends its own helper threads
-    /// when it sees fit, and the C library keeps anonymous mappings for reuse.
+    /// How many files, threads and mappings the daemon has. The kernel and tokio end their helper
+    /// threads when they see fit, and the C library keeps anonymous mappings for reuse.
     pub fn holdings(&self) -> [usize; 3] {
         let is_ours = |thread: &PathBuf| {
-            fs::read_to_string(thread.join("comm")).is_ok_and(|name| !name.starts_with("iou-"))
+            fs::read_to_string(thread.join("comm"))
+                .is_ok_and(|name| !name.starts_with("iou-") && name != "control\n")
         };
         let maps = fs::read_to_string(self.proc("maps")).expect("the daemon is alive");
         [

@@ -4,19 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::{Firmware, Process, command};
+use crate::{Firmware, Process, command, run};
 
 const DONE: &str = "@done ";
 const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
 
 pub(crate) const PARAMETERS: &str = "console=ttyS0 quiet no_timer_check";
-/// Arguments for QEMU, in which `{size}` stands for that of the memory, and parameters for the kernel.
-pub(crate) const WHOLE_MEMORY: (&str, &str) = (
-    "-object memory-backend-memfd,id=ram,size={size},share=on -machine memory-backend=ram",
-    "swiotlb=force",
-);
-/// The shared range is a DIMM that the firmware knows nothing of, so the kernel is never placed in it.
-/// A strict boot order keeps the firmware from reading a disk into memory that the daemon cannot see.
+pub(crate) const BOUNCING: &str = "swiotlb=force";
+/// Arguments for QEMU, and parameters for the kernel. The shared range is a DIMM that the firmware
+/// knows nothing of, so the kernel is never placed in it. A strict boot order keeps the firmware from
+/// reading a disk into memory that the daemon cannot see.
 const SPLIT_MEMORY: (&str, &str) = (
     "-m slots=1,maxmem=2G -boot strict=on -object memory-backend-memfd,id=shared,size=128M,share=on \
      -device pc-dimm,memdev=shared,addr=0x100000000",
@@ -55,7 +52,7 @@ impl Image {
 pub struct GuestConfig<'a> {
     /// Sets the guest apart: its MAC and its IP addresses end in this number. At least 2.
     pub number: u8,
-    /// Sockets, relative to the guest's directory. Each device gets two queues or pairs.
+    /// Sockets of the daemon in the guest's directory. Each device gets two queues or pairs.
     pub disks: &'a [&'a str],
     pub net: Option<&'a str>,
     /// Further properties of the network device, each behind a comma.
@@ -212,32 +209,18 @@ pub fn accelerator() -> &'static str {
 }
 
 fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Process {
-    let (memory, memory_parameters) = if config.split_memory { SPLIT_MEMORY } else { WHOLE_MEMORY };
-    let memory = format!("-m {{size}} {memory}").replace("{size}", config.memory);
-    let mut arguments = format!(
-        "-machine q35 -accel {accelerator} -cpu {} -smp 2 {memory} -nodefaults -display none \
-         -chardev file,id=console,path=/dev/stderr,append=on -serial chardev:console -serial stdio {}",
-        config.cpu, config.machine
+    let (memory, memory_parameters) =
+        if config.split_memory { SPLIT_MEMORY } else { ("", BOUNCING) };
+    let arguments = format!(
+        "-machine q35 -accel {accelerator} -cpu {} -smp 2 -m {} {memory} -nodefaults -display none \
+         -chardev file,id=console,path=/dev/stderr,append=on -serial chardev:console -serial stdio {} {}",
+        config.cpu,
+        config.memory,
+        config.machine,
+        config.firmware.map_or("", |firmware| firmware.arguments())
     );
-    let confidential = "iommu_platform=on,disable-legacy=on";
-    for (index, socket) in config.disks.iter().enumerate() {
-        arguments += &format!(
-            " -chardev socket,id=disk{index},path={socket} \
-             -device vhost-user-blk-pci,chardev=disk{index},{confidential}"
-        );
-        if let (0, Some(firmware)) = (index, config.firmware) {
-            arguments += &format!(",bootindex=0 {}", firmware.arguments());
-        }
-    }
-    if let Some(socket) = config.net {
-        arguments += &format!(
-            " -chardev socket,id=net,path={socket} -netdev vhost-user,id=net,chardev=net,queues=2 \
-             -device virtio-net-pci,netdev=net,mq=on,vectors=6,romfile=,ctrl_guest_offloads=off,\
-             mac=52:54:00:00:00:{:02x},{confidential}{}",
-            config.number, config.net_properties
-        );
-    }
     let mut qemu = command("qemu-system-x86_64", &arguments);
+    qemu.args(devices(directory, config));
     if config.firmware.is_none() {
         let [kernel, initramfs] = config.image.kernel_and_initramfs();
         qemu.arg("-kernel")
@@ -248,4 +231,41 @@ fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Proce
         qemu.arg(format!("{PARAMETERS} {memory_parameters} {}", config.parameters));
     }
     Process::spawn(qemu, directory, &format!("guest-{}", config.number))
+}
+
+/// What `gangway args` prints, with the test's own properties added.
+fn devices(directory: &Path, config: GuestConfig<'_>) -> Vec<String> {
+    let names: Vec<_> = config
+        .disks
+        .iter()
+        .chain(&config.net)
+        .map(|socket| socket.trim_end_matches(".sock"))
+        .collect();
+    if names.is_empty() {
+        return Vec::new();
+    }
+    let memory = if config.split_memory {
+        "--devices-only".into()
+    } else {
+        format!("--memory {}", config.memory)
+    };
+    let line = format!("args --control control.sock --vmm qemu --confidential --queues 2 {memory}");
+    let printed = run(command(directory.join("gangway"), &line).args(names).current_dir(directory));
+    let with_properties = |word: String| match word.split_once(',') {
+        Some(("virtio-net-pci", _)) => format!(
+            "{word},romfile=,mac=52:54:00:00:00:{:02x}{}",
+            config.number, config.net_properties
+        ),
+        Some(("vhost-user-blk-pci", rest))
+            if config.firmware.is_some() && rest.contains("disk0,") =>
+        {
+            word + ",bootindex=0"
+        }
+        _ => word,
+    };
+    shlex::split(&printed)
+        .expect("it is quoted for a shell")
+        .into_iter()
+        .map(with_properties)
+        .collect()
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{ffi::OsStr, thread};
@@ -50,7 +51,8 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// Killed when dropped. If that is during a panic, its log is printed.
 pub struct Process {
     child: Child,
-    lines: Receiver<String>,
+    /// Under a lock only so that threads can share the process.
+    lines: Mutex<Receiver<String>>,
     log: PathBuf,
 }
 
@@ -69,7 +71,7 @@ impl Process {
             let mut lines = output.split(b'\n').map_while(Result::ok);
             lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into_owned()))
         });
-        Self { child, lines, log }
+        Self { child, lines: lines.into(), log }
     }
 
     pub fn id(&self) -> u32 {
@@ -100,7 +102,7 @@ impl Process {
 
     /// The next line of standard output, unless the process ends or stays silent for `patience`.
     pub fn hear(&mut self, patience: Duration) -> Option<String> {
-        self.lines.recv_timeout(patience).ok()
+        self.lines.get_mut().ok()?.recv_timeout(patience).ok()
     }
 
     /// Standard output, up to and with the first line that contains `marker`.

@@ -15,7 +15,7 @@ const SIGNATURES: [(&[u8], &str); 5] = [
 
 /// A guest can write any header into its own disk, so this is a guess.
 #[derive(Clone, Copy)]
-pub struct ForeignFormat(&'static str);
+pub(super) struct ForeignFormat(&'static str);
 
 impl ForeignFormat {
     pub(super) fn guess(file: &File) -> io::Result<Option<Self>> {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-pub use format::ForeignFormat;
+use format::ForeignFormat;
 use gangway_session::Counter;
 pub(crate) use geometry::Geometry;
 use lock::Lock;
@@ -84,7 +84,7 @@ pub struct Image {
     pub(crate) awaited: AtomicUsize,
     /// What the image looked like when it was opened, unless it is vouched for. Nothing but a
     /// message may depend on that.
-    pub resembles: Option<ForeignFormat>,
+    resembles: Option<ForeignFormat>,
 }
 
 impl Image {
@@ -128,6 +128,10 @@ impl Image {
             awaited: 0.into(),
             resembles,
         })
+    }
+
+    pub fn foreign_header(&self) -> Option<String> {
+        self.resembles.map(|format| format!("{} {format}", self.path.display()))
     }
 
     pub(crate) fn is_away(&self) -> bool {

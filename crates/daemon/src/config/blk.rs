@@ -2,7 +2,6 @@
 
 use std::num::NonZeroU64;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use gangway_blk_backend::{BlkOptions, ImageOptions, SERIAL_LEN};
 
@@ -25,12 +24,9 @@ pub struct BlkSpec {
     pub options: BlkOptions,
 }
 
-impl FromStr for BlkSpec {
-    type Err = String;
-
-    fn from_str(spec: &str) -> Result<Self, String> {
-        let mut fields: Fields = spec.parse()?;
-        let endpoint = EndpointSpec::take(&mut fields)?;
+impl BlkSpec {
+    pub(super) fn take(fields: &mut Fields) -> Result<Self, String> {
+        let endpoint = EndpointSpec::take(fields)?;
         let path = fields.take("path")?;
         let null = fields.take_with("null", size)?;
         let direct = fields.take_with("direct", on_off)?;
@@ -40,7 +36,7 @@ impl FromStr for BlkSpec {
             _ => Err("only raw images are served"),
         })?;
         let name = endpoint.as_ref().map_or("", |endpoint| &endpoint.name);
-        let options = take_options(&mut fields, name)?;
+        let options = take_options(fields, name)?;
         fields.finish()?;
 
         let endpoint = endpoint?;

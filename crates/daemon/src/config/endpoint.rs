@@ -2,9 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{Group, User};
-
-use super::spec::{Fields, on_off};
+use super::spec::{Fields, group, on_off, socket_path, user};
 use crate::socket::Access;
 
 /// vhost-user names a queue's notifiers with one byte.
@@ -28,7 +26,7 @@ pub struct EndpointSpec {
 impl EndpointSpec {
     /// The inner error waits until unknown keys have been reported, since a misspelling explains it.
     pub(super) fn take(fields: &mut Fields) -> Result<Result<Self, &'static str>, String> {
-        let socket: Option<PathBuf> = fields.take("socket")?;
+        let socket: Option<PathBuf> = fields.take_with("socket", socket_path)?;
         let name = fields.take("name")?;
         let mode = fields.take_with("mode", |text| match text {
             "server" => Ok(Mode::Server),
@@ -54,15 +52,9 @@ impl EndpointSpec {
 }
 
 fn take_access(fields: &mut Fields) -> Result<Access, String> {
-    let user = |name: &str| Some(User::from_name(name).ok()??.uid.as_raw());
-    let group = |name: &str| Some(Group::from_name(name).ok()??.gid.as_raw());
-    let id = |text: &str, look_up: fn(&str) -> Option<u32>, complaint| {
-        text.parse().ok().filter(|&id| id != u32::MAX).or_else(|| look_up(text)).ok_or(complaint)
-    };
     Ok(Access {
-        owner: fields.take_with("socket-owner", |text| id(text, user, "there is no such user"))?,
-        group: fields
-            .take_with("socket-group", |text| id(text, group, "there is no such group"))?,
+        owner: fields.take_with("socket-owner", user)?,
+        group: fields.take_with("socket-group", group)?,
         permissions: fields.take_with("socket-mode", |text| {
             let bits = u32::from_str_radix(text, 8).ok().filter(|&bits| bits <= 0o777);
             bits.ok_or("expected octal permissions like 0660")

@@ -1,9 +1,8 @@
 //! The keys of a guest's network port, and of an uplink.
 
-use std::str::FromStr;
 use std::time::Duration;
 
-use gangway_net_backend::{GuestOptions, PortOptions, Rates, Rules};
+use gangway_net_backend::{GuestOptions, PortOptions, Rates, Rules, check_interface_name};
 
 use super::endpoint::{EndpointSpec, MAX_VIRTQUEUES};
 use super::spec::{Fields, bit_rate, count, duration_in, number_in, on_off};
@@ -23,17 +22,14 @@ pub struct NetSpec {
     pub guest: GuestOptions,
 }
 
-impl FromStr for NetSpec {
-    type Err = String;
-
-    fn from_str(spec: &str) -> Result<Self, String> {
-        let mut fields: Fields = spec.parse()?;
-        let endpoint = EndpointSpec::take(&mut fields)?;
+impl NetSpec {
+    pub(super) fn take(fields: &mut Fields) -> Result<Self, String> {
+        let endpoint = EndpointSpec::take(fields)?;
         let queue_pairs = fields
             .take_with("queues", number_in(1..=MAX_VIRTQUEUES / 2))?
             .unwrap_or(DEFAULT_QUEUE_PAIRS);
-        let port = PortOptions { mac: fields.take("mac")?, ..take_port(&mut fields)? };
-        let rules = take_rules(&mut fields)?;
+        let port = PortOptions { mac: fields.take("mac")?, ..take_port(fields)? };
+        let rules = take_rules(fields)?;
         let max_hold = fields
             .take_with("coalesce-max-hold", duration_in(rules.hold..=Rules::MAX_HOLD))?
             .unwrap_or(rules.hold);
@@ -83,6 +79,15 @@ pub enum UplinkKind {
     Xdp,
 }
 
+impl UplinkKind {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Tap => "tap",
+            Self::Xdp => "xdp",
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct UplinkSpec {
     pub kind: UplinkKind,
@@ -91,14 +96,12 @@ pub struct UplinkSpec {
     pub port: PortOptions,
 }
 
-impl FromStr for UplinkSpec {
-    type Err = String;
-
-    fn from_str(spec: &str) -> Result<Self, String> {
-        let mut fields: Fields = spec.parse()?;
-        let interfaces: [Option<String>; 2] = [fields.take("tap")?, fields.take("xdp")?];
+impl UplinkSpec {
+    pub(super) fn take(fields: &mut Fields) -> Result<Self, String> {
+        let interfaces: [Option<String>; 2] =
+            [fields.take_with("tap", interface_name)?, fields.take_with("xdp", interface_name)?];
         let name = fields.take("name")?;
-        let port = take_port(&mut fields)?;
+        let port = take_port(fields)?;
         fields.finish()?;
         let (kind, interface) = match interfaces {
             [Some(tap), None] => (UplinkKind::Tap, tap),
@@ -107,4 +110,8 @@ impl FromStr for UplinkSpec {
         };
         Ok(Self { name: name.unwrap_or_else(|| interface.clone()), kind, interface, port })
     }
+}
+
+fn interface_name(text: &str) -> Result<String, &'static str> {
+    check_interface_name(text).map(|()| text.to_owned())
 }

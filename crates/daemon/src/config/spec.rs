@@ -1,41 +1,59 @@
 //! The syntax of a device's `key=value,...` spec, and of its values.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
 use humantime::{format_duration, parse_duration};
+use nix::unistd::{Group, User};
 
-/// The fields of a spec that have not been taken yet.
-pub struct Fields {
-    left: Vec<(String, String)>,
-    known: Vec<&'static str>,
+/// A device's keys, with their values as a flag has them.
+pub type Keys = BTreeMap<String, String>;
+
+/// As for QEMU, two commas stand for one in a value.
+pub fn parse_keys(spec: &str) -> Result<Keys, String> {
+    let mut keys = Keys::new();
+    // No argument can hold a NUL, so it can stand in for the escaped comma.
+    for field in spec.replace(",,", "\0").split(',').map(|field| field.replace('\0', ",")) {
+        let (key, value) = field
+            .split_once('=')
+            .filter(|(_, value)| !value.is_empty())
+            .ok_or_else(|| format!("expected key=value, not '{field}'"))?;
+        if keys.insert(key.to_owned(), value.to_owned()).is_some() {
+            return Err(format!("{key}= is given twice"));
+        }
+    }
+    Ok(keys)
 }
 
-impl FromStr for Fields {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Mistake {
+    /// Unless the fault lies in several together.
+    pub key: Option<String>,
+    cause: String,
+}
 
-    /// As for QEMU, two commas stand for one in a value.
-    fn from_str(spec: &str) -> Result<Self, String> {
-        let mut left: Vec<(String, String)> = Vec::new();
-        // No argument can hold a NUL, so it can stand in for the escaped comma.
-        for field in spec.replace(",,", "\0").split(',').map(|field| field.replace('\0', ",")) {
-            let (key, value) = field
-                .split_once('=')
-                .filter(|(_, value)| !value.is_empty())
-                .ok_or_else(|| format!("expected key=value, not '{field}'"))?;
-            if left.iter().any(|(earlier, _)| earlier == key) {
-                return Err(format!("{key}= is given twice"));
-            }
-            left.push((key.to_owned(), value.to_owned()));
-        }
-        Ok(Self { left, known: Vec::new() })
-    }
+/// The keys that have not been taken yet.
+pub struct Fields {
+    left: Keys,
+    known: Vec<&'static str>,
+    culprit: Option<String>,
 }
 
 impl Fields {
+    pub fn read<T>(
+        keys: Keys,
+        take: impl FnOnce(&mut Self) -> Result<T, String>,
+    ) -> Result<T, Mistake> {
+        let mut fields = Self { left: keys, known: Vec::new(), culprit: None };
+        take(&mut fields).map_err(|cause| Mistake { key: fields.culprit, cause })
+    }
+
     pub fn take<T: FromStr<Err: Display>>(
         &mut self,
         key: &'static str,
@@ -49,22 +67,55 @@ impl Fields {
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>, String> {
         self.known.push(key);
-        let Some(position) = self.left.iter().position(|(other, _)| other == key) else {
-            return Ok(None);
+        let Some(value) = self.left.remove(key) else { return Ok(None) };
+        let outcome = if value.is_empty() {
+            Err(format!("{key} needs one value"))
+        } else if value.contains(char::is_control) {
+            // Values turn up in logs, terminals and metrics.
+            Err(format!("{key} has a control character"))
+        } else {
+            parse(&value).map_err(|cause| format!("{key}={value}: {cause}"))
         };
-        let (_, value) = self.left.remove(position);
-        parse(&value).map(Some).map_err(|cause| format!("{key}={value}: {cause}"))
+        outcome.map(Some).inspect_err(|_| self.culprit = Some(key.into()))
+    }
+
+    /// Keys that are read elsewhere, and that a misspelling may have meant.
+    pub fn suggest(&mut self, keys: impl IntoIterator<Item = &'static str>) {
+        self.known.extend(keys);
     }
 
     /// Refuses any key that nobody asked for.
-    pub fn finish(self) -> Result<(), String> {
-        match self.left.first() {
-            Some((key, _)) => {
-                Err(format!("unknown key '{key}'; the keys are {}", self.known.join(", ")))
-            }
-            None => Ok(()),
-        }
+    pub fn finish(&mut self) -> Result<(), String> {
+        let Some((key, _)) = self.left.pop_first() else { return Ok(()) };
+        let likeness = |known: &&str| strsim::jaro_winkler(&key.to_lowercase(), known);
+        let nearest = self.known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        let hint = match nearest.filter(|nearest| likeness(nearest) > 0.8) {
+            Some(nearest) => format!("did you mean '{nearest}'?"),
+            None => format!("the keys are {}", self.known.join(", ")),
+        };
+        Err(format!("unknown key '{}'; {hint}", self.culprit.insert(key).escape_debug()))
     }
+}
+
+pub fn socket_path(text: &str) -> anyhow::Result<PathBuf> {
+    crate::socket::address(Path::new(text)).map(|_| text.into())
+}
+
+pub fn user(text: &str) -> Result<u32, &'static str> {
+    id(text)
+        .or_else(|| Some(User::from_name(text).ok()??.uid.as_raw()))
+        .ok_or("there is no such user")
+}
+
+pub fn group(text: &str) -> Result<u32, &'static str> {
+    id(text)
+        .or_else(|| Some(Group::from_name(text).ok()??.gid.as_raw()))
+        .ok_or("there is no such group")
+}
+
+/// The highest number stands for none.
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
 }
 
 pub fn on_off(text: &str) -> Result<bool, &'static str> {
@@ -116,7 +167,7 @@ pub fn count(text: &str) -> Result<NonZeroU64, &'static str> {
 /// The number, and its unit in lower case.
 fn split_unit(text: &str) -> (&str, String) {
     let unit = text.trim_start_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
-    (&text[..text.len() - unit.len()], unit.to_ascii_lowercase())
+    (&text[..text.len() - unit.len()], unit.trim_start().to_ascii_lowercase())
 }
 
 /// A whole number of sectors, in bytes. K, M, G and T are powers of 1024, with or without `iB`.
@@ -141,15 +192,28 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
 }
 
 /// A list like `2,4-7`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct CpuList(pub Vec<usize>);
+
+impl CpuList {
+    pub fn if_online(self) -> Result<Self, String> {
+        // Without sysfs, the pollers find out as they start.
+        let list = std::fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
+        let online = list.trim().parse::<Self>();
+        match self.0.iter().find(|cpu| online.as_ref().is_ok_and(|online| !online.0.contains(cpu)))
+        {
+            Some(cpu) => Err(format!("cannot poll on CPU {cpu}: this host has {}", list.trim())),
+            None => Ok(self),
+        }
+    }
+}
 
 impl FromStr for CpuList {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut cpus = Vec::new();
-        for part in text.split(',') {
+        for part in text.split(',').map(str::trim) {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             let range = first
                 .parse::<u16>()
@@ -173,10 +237,8 @@ mod tests {
 
     #[test]
     fn a_doubled_comma_is_part_of_the_value() {
-        let mut fields: Fields = "path=a,,b=c,,,name=x".parse().unwrap();
-        assert_eq!(fields.take::<String>("path").unwrap().unwrap(), "a,b=c,");
-        assert_eq!(fields.take::<String>("name").unwrap().unwrap(), "x");
-        assert_eq!(fields.finish(), Ok(()));
+        let keys = parse_keys("path=a,,b=c,,,name=x").unwrap();
+        assert_eq!(keys.values().collect::<Vec<_>>(), ["x", "a,b=c,"]);
     }
 
     #[test]

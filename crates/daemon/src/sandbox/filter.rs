@@ -9,6 +9,8 @@ use seccompiler::{
     SeccompFilter, SeccompRule,
 };
 
+use super::Needs;
+
 #[rustfmt::skip]
 const FREE: &[c_long] = &[
     // The data path
@@ -20,7 +22,10 @@ const FREE: &[c_long] = &[
     // Images, socket files and logs
     SYS_openat, SYS_close, SYS_fcntl, SYS_lseek, SYS_ftruncate, SYS_fadvise64, SYS_statx, SYS_fstat,
     SYS_newfstatat, SYS_fstatfs, SYS_readlinkat, SYS_unlinkat, SYS_renameat2, SYS_fchmod, SYS_fchmodat,
-    SYS_fchownat, SYS_memfd_create,
+    SYS_fchownat, SYS_memfd_create, SYS_fsync, SYS_getcwd, SYS_getdents64,
+    // The C library's sources of user names
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_epoll_create1, SYS_timerfd_create,
+    SYS_timerfd_settime, SYS_faccessat, SYS_faccessat2,
     // Memory
     SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
     // Threads, time and signals
@@ -32,27 +37,54 @@ const FREE: &[c_long] = &[
 
 /// Older spellings, which other architectures lack.
 #[cfg(target_arch = "x86_64")]
-const FREE_HERE: &[c_long] =
-    &[SYS_epoll_wait, SYS_poll, SYS_open, SYS_stat, SYS_lstat, SYS_readlink, SYS_unlink, SYS_chown];
+const FREE_HERE: &[c_long] = &[
+    SYS_epoll_wait,
+    SYS_poll,
+    SYS_open,
+    SYS_stat,
+    SYS_lstat,
+    SYS_readlink,
+    SYS_unlink,
+    SYS_chown,
+    SYS_rename,
+    SYS_access,
+];
 #[cfg(not(target_arch = "x86_64"))]
 const FREE_HERE: &[c_long] = &[];
 
 /// Any other call fails with ENOSYS. A C library then tries an older one, where ending the process
 /// would stop every tenant.
-pub(super) fn compile() -> Result<BpfProgram, BackendError> {
+pub(super) fn compile(needs: Needs) -> Result<BpfProgram, BackendError> {
     let not_executable = || rule(2, MaskedEq(PROT_EXEC as u64), 0);
-    let requests = [FIONBIO, BLKSSZGET, BLKPBSZGET].map(|request| rule(1, Eq, request as _));
+    let (mut requests, mut families) = (vec![FIONBIO, BLKSSZGET, BLKPBSZGET], vec![AF_UNIX]);
+    let mut free = [FREE, FREE_HERE].concat();
+    if needs.taps || needs.xdp {
+        requests
+            .extend([SIOCGIFINDEX, SIOCGIFMTU, SIOCGIFFLAGS, SIOCSIFFLAGS].map(|it| it as Ioctl));
+        requests.extend([
+            TUNSETIFF,
+            TUNSETQUEUE,
+            TUNSETOFFLOAD,
+            TUNSETVNETHDRSZ,
+            TUNSETOWNER,
+            TUNSETPERSIST,
+        ]);
+    }
+    if needs.xdp {
+        requests.extend([SIOCGIFNAME, SIOCETHTOOL].map(|it| it as Ioctl));
+        families.extend([AF_XDP, AF_PACKET]);
+        free.extend([SYS_bpf, SYS_setsockopt]);
+    }
     let bounded = [
         (SYS_mmap, vec![not_executable()]),
         (SYS_mprotect, vec![not_executable()]),
         (SYS_clone, vec![rule(0, MaskedEq(CLONE_THREAD as u64), CLONE_THREAD as u64)]),
-        (SYS_socket, vec![rule(0, Eq, AF_UNIX as u64)]),
+        (SYS_socket, families.into_iter().map(|family| rule(0, Eq, family as u64)).collect()),
         (SYS_prctl, vec![rule(0, Eq, PR_SET_NAME as u64)]),
         (SYS_tgkill, vec![rule(0, Eq, std::process::id().into())]),
-        (SYS_ioctl, requests.into()),
+        (SYS_ioctl, requests.into_iter().map(|request| rule(1, Eq, request as _)).collect()),
     ];
-    let mut calls: BTreeMap<_, _> =
-        FREE.iter().chain(FREE_HERE).map(|&call| (call, Vec::new())).collect();
+    let mut calls: BTreeMap<_, _> = free.into_iter().map(|call| (call, Vec::new())).collect();
     for (call, alternatives) in bounded {
         calls.insert(call, alternatives.into_iter().collect::<Result<_, _>>()?);
     }
@@ -87,7 +119,8 @@ mod tests {
         };
         assert!(attempts().iter().all(Result::is_ok));
         let confined = std::thread::spawn(move || {
-            seccompiler::apply_filter(&super::compile().unwrap()).unwrap();
+            seccompiler::apply_filter(&super::compile(super::Needs::of([].iter(), true)).unwrap())
+                .unwrap();
             attempts().map(|outcome| outcome.is_ok())
         });
         assert_eq!(confined.join().unwrap(), [true, true, false, false, false]);

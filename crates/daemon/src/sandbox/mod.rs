@@ -5,20 +5,55 @@ mod filter;
 use std::io;
 
 use gangway_poll::Pool;
+use nix::unistd::{Group, User};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
     set_capabilities,
 };
 
-/// What it takes to add a device for another user: to open its image, to make or reach its socket,
-/// and to give that away.
-const FOR_ADDING_DEVICES: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(CapabilitySet::CHOWN);
+use crate::config::{Device, Spec, UplinkKind, UplinkSpec};
 
-/// For the main thread. It also sets no_new_privs.
-pub fn enter(pollers: &Pool) -> anyhow::Result<()> {
+/// What the daemon may still have to do.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    changes: bool,
+    taps: bool,
+    /// So much power that it is kept only for a daemon that starts with such an uplink.
+    xdp: bool,
+}
+
+impl Needs {
+    /// With `changes`, further devices can come.
+    pub fn of<'a>(devices: impl Iterator<Item = &'a Device>, changes: bool) -> Self {
+        let mut needs = Self { changes, taps: changes, xdp: false };
+        for device in devices {
+            match device.spec {
+                Spec::Uplink(UplinkSpec { kind: UplinkKind::Tap, .. }) => needs.taps = true,
+                Spec::Uplink(UplinkSpec { kind: UplinkKind::Xdp, .. }) => needs.xdp = true,
+                _ => {}
+            }
+        }
+        needs
+    }
+
+    fn capabilities(self) -> CapabilitySet {
+        // To open another user's image, to make or reach its socket, and to give that away.
+        let mut set = CapabilitySet::DAC_OVERRIDE | CapabilitySet::CHOWN;
+        set.set(CapabilitySet::NET_ADMIN, self.taps || self.xdp);
+        set.set(CapabilitySet::NET_RAW | CapabilitySet::BPF | CapabilitySet::IPC_LOCK, self.xdp);
+        set
+    }
+}
+
+/// For the main thread, whose helpers make the changes. It also sets no_new_privs.
+pub fn enter(pollers: &Pool, needs: Needs) -> anyhow::Result<()> {
+    if needs.changes {
+        // A name that nobody has makes the C library load all its sources of names, while it can.
+        let _ = (User::from_name("gangway:"), Group::from_name("gangway:"));
+    }
     pollers.pollers().iter().try_for_each(|poller| poller.run(drop_capabilities))?;
-    keep_only(FOR_ADDING_DEVICES)?;
-    Ok(seccompiler::apply_filter_all_threads(&filter::compile()?)?)
+    keep_only(needs.capabilities())?;
+    Ok(seccompiler::apply_filter_all_threads(&filter::compile(needs)?)?)
 }
 
 /// Capabilities belong to a thread, and pass to those that it starts.

@@ -18,7 +18,7 @@ use gangway_reassembly::Rules;
 use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
 pub(crate) use receive::{Receiver, Target};
 use rx_queue::RxQueue;
-use shared::Shared;
+pub(crate) use shared::Shared;
 use transmit::TxQueue;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
@@ -29,7 +29,7 @@ use crate::ingress::Source;
 use crate::mac_table::MacTable;
 use crate::port::{Egress, PortInfo};
 use crate::shard::kick_tag;
-use crate::{Fabric, NetCounters, PortOptions, Tally};
+use crate::{Fabric, PortHandle, PortOptions, Tally};
 
 #[derive(Clone, Copy)]
 pub struct GuestOptions {
@@ -39,6 +39,12 @@ pub struct GuestOptions {
     pub max_hold: Duration,
     /// The guest runs elsewhere until it starts a queue here.
     pub is_incoming: bool,
+}
+
+impl GuestOptions {
+    fn limits(&self) -> Rules {
+        Rules { hold: self.max_hold, ..self.rules }
+    }
 }
 
 pub struct NetDevice {
@@ -61,8 +67,7 @@ impl NetDevice {
         fabric: &mut Fabric,
     ) -> Self {
         let shards = Arc::clone(&fabric.shards);
-        // Ports with one pair each spread over the pollers too.
-        let shared = Arc::new(Shared::new(options, fabric.next_port_number(), shards.len()));
+        let shared = Arc::new(Shared::new(options, fabric.next_first_shard(), shards.len()));
         let receiver = |shard| Egress::Guest(Receiver::new(Arc::clone(&shared), shard));
         let port =
             fabric.add_port(DeviceStatus::new(name, "net"), port, (0..shards.len()).map(receiver));
@@ -74,8 +79,8 @@ impl NetDevice {
         device
     }
 
-    pub fn counters(&self) -> Arc<NetCounters> {
-        Arc::clone(&self.port.counters)
+    pub fn handle(&self, fabric: &Fabric) -> PortHandle {
+        PortHandle::new(Arc::clone(&self.port), Some(Arc::clone(&self.shared)), fabric)
     }
 
     fn attach_transmitter(&mut self, queue: Virtqueue, negotiated: Features) {
@@ -92,10 +97,8 @@ impl NetDevice {
     fn attach_receiver(&mut self, queue: Virtqueue, negotiated: Features) {
         let pair = queue.index() / 2;
         let tag = kick_tag(self.port.number, pair);
-        let fresh = self
-            .receivers
-            .insert(pair)
-            .then(|| RxQueue::new(pair, negotiated, self.shared.options.rules));
+        let fresh =
+            self.receivers.insert(pair).then(|| RxQueue::new(pair, negotiated, &self.shared));
         self.with_receiver(pair, move |receiver, tally, cx| {
             cx.watch(queue.kick_file(), tag);
             receiver.attach(queue, fresh, cx.now, tally);
@@ -137,7 +140,7 @@ impl Device for NetDevice {
     }
 
     fn queue_count(&self) -> usize {
-        2 * usize::from(self.shared.options.queue_pairs)
+        2 * self.shared.pair_count()
     }
 
     fn can_announce(&self) -> bool {
@@ -192,7 +195,7 @@ impl Device for NetDevice {
     }
 
     fn disconnected(&mut self) {
-        self.shared.set_rules(self.shared.options.rules);
+        self.shared.reset_rules();
         self.change_addresses(|macs, port| macs.forget(port.number));
     }
 }

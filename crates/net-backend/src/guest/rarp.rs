@@ -20,7 +20,7 @@ pub(super) fn send(address: [u8; 6], port: &Arc<PortInfo>, shard: &TaskHandle<Sh
     frame.resize(SHORTEST_FRAME_LEN, 0);
     let mut source = Source::new(shard.id(), Arc::clone(port));
     shard.call(move |shard, cx| {
-        if !source.pause.lasts(cx.now)
+        if !source.is_paused(cx.now)
             && let Some(mut ingress) = source.begin_in(shard, cx.now)
         {
             ingress.take(Some(&Frame::private(Offload::default(), &frame)));

@@ -33,7 +33,7 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     pub(super) fn new(shared: Arc<Shared>, shard: usize) -> Self {
-        let pairs = shared.options.queue_pairs.into();
+        let pairs = shared.pair_count();
         Self { shared, shard, queues: Vec::new(), targets: Vec::with_capacity(pairs), version: 0 }
     }
 
@@ -104,7 +104,7 @@ impl Receiver {
         // Flows may move to other queues now, and must leave nothing behind.
         for (queue, _) in &mut self.queues {
             queue.flush(tally);
-            queue.set_rules(self.shared.rules(), tally);
+            queue.follow_rules(&self.shared, tally);
         }
     }
 

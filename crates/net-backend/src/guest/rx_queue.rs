@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use gangway_reassembly::{Coalescer, Output, Rules, Verdict};
+use gangway_reassembly::{Coalescer, Output, Verdict};
 use gangway_session::{Features, Virtqueue};
 use gangway_vring::Queue;
 
 use super::rx_ring::RxRing;
-use super::shared::QueueState;
+use super::shared::{QueueState, Shared};
 use crate::Tally;
 use crate::frame::{Frame, Tail};
 use crate::port::Need;
@@ -23,13 +23,11 @@ pub(super) struct RxQueue {
 }
 
 impl RxQueue {
-    /// `limits` are the most that the rules can ever be.
-    pub(super) fn new(pair: usize, negotiated: Features, limits: Rules) -> Self {
+    pub(super) fn new(pair: usize, negotiated: Features, shared: &Shared) -> Self {
         let ring = RxRing::new(negotiated);
-        let takes = ring.capabilities;
-        let may_merge = limits.enabled && takes.checksum && (takes.tso4 || takes.tso6);
-        let coalescer = may_merge.then(|| Box::new(Coalescer::new(takes, limits)));
-        Self { pair, ring, coalescer, in_use: false, needs_look: false }
+        let mut queue = Self { pair, ring, coalescer: None, in_use: false, needs_look: false };
+        queue.follow_rules(shared, &mut Tally::default());
+        queue
     }
 
     #[inline]
@@ -64,9 +62,16 @@ impl RxQueue {
         }
     }
 
-    pub(super) fn set_rules(&mut self, rules: Rules, tally: &mut Tally) {
-        if let Some(coalescer) = &mut self.coalescer {
+    /// Only the operator's changes allocate or free a coalescer.
+    pub(super) fn follow_rules(&mut self, shared: &Shared, tally: &mut Tally) {
+        let (takes, rules) = (self.ring.capabilities, shared.rules());
+        if shared.may_merge() && takes.checksum && (takes.tso4 || takes.tso6) {
+            let coalescer =
+                self.coalescer.get_or_insert_with(|| Box::new(Coalescer::new(takes, rules)));
             coalescer.set_rules(rules, |held| release(held, &mut self.ring, tally));
+        } else {
+            self.flush(tally);
+            self.coalescer = None;
         }
     }
 

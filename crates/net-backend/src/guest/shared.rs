@@ -16,16 +16,36 @@ pub(super) enum QueueState {
     InUse,
 }
 
+struct SharedRules(AtomicU64);
+
+impl SharedRules {
+    fn new(rules: Rules) -> Self {
+        Self(u64::from_ne_bytes(rules.to_bytes()).into())
+    }
+
+    fn get(&self) -> Rules {
+        Rules::from_bytes(self.0.load(Relaxed).to_ne_bytes())
+    }
+
+    /// Returns whether they have changed.
+    fn set(&self, rules: Rules) -> bool {
+        let bits = u64::from_ne_bytes(rules.to_bytes());
+        self.0.swap(bits, Relaxed) != bits
+    }
+}
+
 pub(crate) struct Shared {
     /// The shard of the first queue pair. The others follow in turn.
     first_shard: usize,
     shard_count: usize,
-    pub(super) options: GuestOptions,
+    /// The operator's rules, and the most that the guest may ask for.
+    defaults: SharedRules,
+    limits: SharedRules,
     /// Counts changes, so that a poller need only compare one word for each frame.
     version: AtomicU64,
     /// By pair. Only the pair's own poller writes its state.
     states: Box<[AtomicU8]>,
-    rules: AtomicU64,
+    rules: SharedRules,
 }
 
 impl Shared {
@@ -35,8 +55,9 @@ impl Shared {
             shard_count,
             version: 1.into(),
             states: (0..options.queue_pairs).map(|_| (QueueState::Absent as u8).into()).collect(),
-            rules: u64::from_ne_bytes(options.rules.to_bytes()).into(),
-            options,
+            rules: SharedRules::new(options.rules),
+            defaults: SharedRules::new(options.rules),
+            limits: SharedRules::new(options.limits()),
         }
     }
 
@@ -59,19 +80,40 @@ impl Shared {
         (0..self.states.len()).filter(move |&pair| self.states[pair].load(Relaxed) == state as u8)
     }
 
-    pub(super) fn rules(&self) -> Rules {
-        Rules::from_bytes(self.rules.load(Relaxed).to_ne_bytes())
+    pub(super) fn pair_count(&self) -> usize {
+        self.states.len()
     }
 
-    pub(super) fn set_rules(&self, rules: Rules) {
-        self.rules.store(u64::from_ne_bytes(rules.to_bytes()), Relaxed);
+    /// A guest's change may have crossed one of the operator's.
+    pub(super) fn rules(&self) -> Rules {
+        let rules = self.rules.get();
+        if rules.is_within(self.limits.get()) { rules } else { self.defaults.get() }
+    }
+
+    /// Whether the rules can be switched on.
+    pub(super) fn may_merge(&self) -> bool {
+        self.limits.get().enabled
+    }
+
+    fn set_rules(&self, rules: Rules) {
+        self.rules.set(rules);
         self.version.fetch_add(1, Release);
+    }
+
+    pub(super) fn reset_rules(&self) {
+        self.set_rules(self.defaults.get());
+    }
+
+    pub(crate) fn set_limits(&self, options: &GuestOptions) {
+        if self.defaults.set(options.rules) | self.limits.set(options.limits()) {
+            self.reset_rules();
+        }
     }
 
     /// Acts on a rule frame from the guest, and returns the answer. `None` if it is no request.
     pub(crate) fn answer(&self, frame: &[u8]) -> Option<rule_frame::Bytes> {
         let Request { sender, id, change } = Request::parse(frame)?;
-        let limits = Rules { hold: self.options.max_hold, ..self.options.rules };
+        let limits = self.limits.get();
         let status = match change.map(|change| change.apply(self.rules())) {
             None => Status::NotUnderstood,
             Some(wanted) if !wanted.is_within(limits) => Status::BeyondLimits,

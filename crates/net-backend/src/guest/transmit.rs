@@ -23,7 +23,7 @@ pub(super) struct TxQueue {
 impl Task for TxQueue {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         // An earlier turn may have left chains that it checked and did not take.
-        if self.source.pause.lasts(cx.now)
+        if self.source.is_paused(cx.now)
             || self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0
         {
             return false;
@@ -61,11 +61,11 @@ impl Task for TxQueue {
     }
 
     fn park(&mut self) -> bool {
-        self.source.pause.end().is_some() || self.queue.park()
+        self.source.pause.is_on() || self.queue.park()
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.source.pause.end()
+        self.source.pause.alarm()
     }
 
     fn unpark(&mut self) {

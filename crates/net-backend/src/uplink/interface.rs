@@ -10,10 +10,17 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum InterfaceError {
-    #[error("its name must be 1 to 15 bytes, with no '/', ':', '%' or spaces")]
-    BadName,
+    #[error("{0}")]
+    BadName(&'static str),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+pub fn check_interface_name(name: &str) -> Result<(), &'static str> {
+    // The kernel would fill a '%d' in with a number of its choice.
+    let forbidden = |letter: char| "/:%\0".contains(letter) || letter.is_whitespace();
+    let is_valid = (1..libc::IFNAMSIZ).contains(&name.len()) && !name.contains(forbidden);
+    is_valid.then_some(()).ok_or("its name must be 1 to 15 bytes, with no '/', ':', '%' or spaces")
 }
 
 /// An interface by its name. It need not exist.
@@ -24,11 +31,7 @@ pub(super) struct Interface<'a> {
 
 impl<'a> Interface<'a> {
     pub(super) fn new(name: &'a str) -> Result<Self, InterfaceError> {
-        // The kernel would fill a '%d' in with a number of its choice.
-        let forbidden = |letter: char| "/:%\0".contains(letter) || letter.is_whitespace();
-        if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains(forbidden) {
-            return Err(InterfaceError::BadName);
-        }
+        check_interface_name(name).map_err(InterfaceError::BadName)?;
         Ok(Self { name, control: open_socket(AddressFamily::UNIX)? })
     }
 

@@ -15,35 +15,39 @@ pub use self::xdp::XdpError;
 pub(crate) use self::xdp::XdpSockets;
 use self::xdp::{Nic, XdpReader};
 use gangway_session::DeviceStatus;
-use reader::Reader;
+pub use interface::check_interface_name;
+use reader::{Reader, Stopper};
 pub use tap::TapError;
 use tap_io::TapReader;
 pub(crate) use tap_io::TapWriter;
 
 use crate::port::{Egress, PortInfo};
-use crate::{Fabric, NetCounters, PortOptions};
+use crate::{Fabric, PortHandle, PortOptions};
 
 /// Keep it for as long as the uplink is to work.
 pub struct Uplink {
-    port: Arc<PortInfo>,
+    pub port: PortHandle,
+    readers: Vec<Stopper>,
     _nic: Option<Nic>,
 }
 
 impl Uplink {
-    /// Joins the TAP `interface` to its switch, and makes it first if it is missing.
+    /// Joins the TAP `interface` to its switch, and makes it first if it is missing. With `keep`,
+    /// one that is made outlasts the daemon.
     pub fn tap(
         name: String,
         interface: &str,
+        keep: bool,
         options: PortOptions,
         fabric: &mut Fabric,
     ) -> Result<Self, TapError> {
-        let tap = tap::open(interface, fabric.shards.len())?;
+        let tap = tap::open(interface, fabric.shards.len(), keep)?;
         let writers = tap.writers.into_iter().map(|file| TapWriter::new(file, tap.capabilities));
         let port = add_port(name, options, writers.map(Egress::Tap), fabric);
-        for (shard, file) in fabric.shards.iter().zip(tap.readers) {
-            Reader::start(TapReader::new(Arc::clone(&file)), file, shard, &port);
-        }
-        Ok(Self { port, _nic: None })
+        let start =
+            |(shard, file)| Reader::start(TapReader::new(Arc::clone(&file)), file, shard, &port);
+        let readers = fabric.shards.iter().zip(tap.readers).map(start).collect();
+        Ok(Self { port: PortHandle::new(port, None, fabric), readers, _nic: None })
     }
 
     /// Takes over all receive queues of the NIC `interface`, and spreads them over the pollers.
@@ -67,19 +71,17 @@ impl Uplink {
                 other => Egress::Elsewhere(other),
             });
         let port = add_port(name, options, egresses, fabric);
-        for (queue, file) in files.into_iter().enumerate() {
+        let start = |(queue, file)| {
             let wire = XdpReader { port: port.number, position: queue / shard_count };
-            Reader::start(wire, file, &fabric.shards[queue % shard_count], &port);
-        }
-        Ok(Self { port, _nic: Some(nic) })
+            Reader::start(wire, file, &fabric.shards[queue % shard_count], &port)
+        };
+        let readers = files.into_iter().enumerate().map(start).collect();
+        Ok(Self { port: PortHandle::new(port, None, fabric), readers, _nic: Some(nic) })
     }
 
-    pub fn status(&self) -> &Arc<DeviceStatus> {
-        &self.port.status
-    }
-
-    pub fn counters(&self) -> Arc<NetCounters> {
-        Arc::clone(&self.port.counters)
+    pub fn remove(self, fabric: &mut Fabric) {
+        self.readers.into_iter().for_each(|stop| stop());
+        fabric.remove_port(&self.port);
     }
 }
 

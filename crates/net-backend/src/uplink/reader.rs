@@ -14,6 +14,9 @@ use crate::shard::Shard;
 /// Frames a turn.
 pub(super) const BATCH: usize = 64;
 
+/// Takes a reader off its poller.
+pub(super) type Stopper = Box<dyn FnOnce() + Send>;
+
 pub(super) trait Wire: Send + 'static {
     /// Passes up to [`BATCH`] frames to `ingress`, and returns whether there may be more.
     fn read(&mut self, ingress: &mut Ingress<'_>, status: &DeviceStatus) -> bool;
@@ -29,16 +32,22 @@ pub(super) struct Reader<W> {
 
 impl<W: Wire> Reader<W> {
     /// `file` becomes readable when the wire has frames.
-    pub(super) fn start(wire: W, file: Arc<File>, shard: &TaskHandle<Shard>, port: &Arc<PortInfo>) {
+    pub(super) fn start(
+        wire: W,
+        file: Arc<File>,
+        shard: &TaskHandle<Shard>,
+        port: &Arc<PortInfo>,
+    ) -> Stopper {
         let (source, status) =
             (Source::new(shard.id(), Arc::clone(port)), Arc::clone(&port.status));
-        shard.poller().attach(Self { wire, readable: true, source, status }, Some(file));
+        let task = shard.poller().attach(Self { wire, readable: true, source, status }, Some(file));
+        Box::new(move || drop(task.detach()))
     }
 }
 
 impl<W: Wire> Task for Reader<W> {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
-        if self.source.pause.lasts(cx.now) || !self.readable {
+        if self.source.is_paused(cx.now) || !self.readable {
             return false;
         }
         if let Some(mut ingress) = self.source.begin(cx) {
@@ -49,11 +58,11 @@ impl<W: Wire> Task for Reader<W> {
     }
 
     fn park(&mut self) -> bool {
-        self.source.pause.end().is_some() || !self.readable
+        self.source.pause.is_on() || !self.readable
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.source.pause.end()
+        self.source.pause.alarm()
     }
 
     fn unpark(&mut self) {}

@@ -51,13 +51,14 @@ pub(super) struct Tap {
     pub(super) capabilities: Capabilities,
 }
 
-/// Attaches to the TAP `name`. If there is none, makes one that is up and lasts while it is open.
-pub(super) fn open(name: &str, pollers: usize) -> Result<Tap, TapError> {
-    while_busy(|| open_queues(name, pollers), |cause| matches!(cause, Cause::Busy))
+/// Attaches to the TAP `name`. If there is none, makes one that is up. Without `keep`, that lasts
+/// while it is open.
+pub(super) fn open(name: &str, pollers: usize, keep: bool) -> Result<Tap, TapError> {
+    while_busy(|| open_queues(name, pollers, keep), |cause| matches!(cause, Cause::Busy))
         .map_err(|cause| TapError { name: name.to_owned(), cause })
 }
 
-fn open_queues(name: &str, pollers: usize) -> Result<Tap, Cause> {
+fn open_queues(name: &str, pollers: usize, keep: bool) -> Result<Tap, Cause> {
     let interface = Interface::new(name)?;
     let old_index = interface.index();
     // An existing TAP must be asked for as what it is, single-queue or multi-queue.
@@ -86,6 +87,9 @@ fn open_queues(name: &str, pollers: usize) -> Result<Tap, Cause> {
     }
     if interface.index() != old_index {
         interface.bring_up()?;
+        if keep {
+            make_persistent(&readers[0])?;
+        }
     }
     Ok(Tap { readers, writers: writers.into_iter().cycle().take(pollers).collect(), capabilities })
 }
@@ -106,16 +110,22 @@ fn open_queue(interface: &Interface<'_>, kind: c_int) -> Result<Arc<File>, Cause
     Ok(Arc::new(file))
 }
 
+/// A TAP with no owner would be anybody's to open.
+fn make_persistent(tun: &File) -> io::Result<()> {
+    set(tun, libc::TUNSETOWNER, rustix::process::geteuid().as_raw())?;
+    set(tun, libc::TUNSETPERSIST, 1)
+}
+
+fn set(tun: &File, request: libc::Ioctl, value: c_uint) -> io::Result<()> {
+    // SAFETY: the requests that this file passes here take a plain number.
+    check(unsafe { libc::ioctl(tun.as_raw_fd(), request, libc::c_ulong::from(value)) })
+}
+
 /// Tells the kernel what we take, and returns what it does.
 fn offer_offloads(tun: &File) -> io::Result<Capabilities> {
     // SAFETY: the request reads one `int` through the pointer.
     check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETVNETHDRSZ, &(HEADER_LEN as c_int)) })?;
-    let offer = |offloads: c_uint| {
-        // SAFETY: the request takes a plain number.
-        check(unsafe {
-            libc::ioctl(tun.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(offloads))
-        })
-    };
+    let offer = |offloads| set(tun, libc::TUNSETOFFLOAD, offloads);
     let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
     // Large UDP frames came with Linux 6.2.
     let uso = offer(tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6).is_ok();

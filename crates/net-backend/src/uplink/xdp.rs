@@ -38,7 +38,9 @@ enum Cause {
     Missing,
     #[error("its MTU of {0} is too large for XDP: lower it, or use a TAP in a bridge")]
     LargeMtu(usize),
-    #[error("that takes CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF")]
+    #[error(
+        "that takes CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF, which the daemon keeps only if it starts with such an uplink"
+    )]
     Forbidden,
     #[error("it has an XDP program or an AF_XDP socket already")]
     Busy,
@@ -53,7 +55,7 @@ enum Cause {
 impl From<io::Error> for Cause {
     fn from(error: io::Error) -> Self {
         match Errno::from_io_error(&error) {
-            Some(Errno::PERM | Errno::ACCESS) => Self::Forbidden,
+            Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS) => Self::Forbidden,
             Some(Errno::BUSY | Errno::EXIST) => Self::Busy,
             Some(Errno::NOBUFS) => Self::NoMemory,
             _ => Self::Io(error),

@@ -6,7 +6,9 @@ mod negotiation;
 use std::fs::File;
 use std::sync::Arc;
 
-use gangway_vring::{DirtyLog, GuestMemory, InflightLog, MemoryError, Queue, RingLayout};
+use gangway_vring::{
+    DirtyLog, GuestMemory, InflightLog, MemoryError, Queue, RingError, RingLayout,
+};
 use negotiation::VHOST_USER_F_PROTOCOL_FEATURES;
 use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
@@ -14,6 +16,9 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use crate::error::Refusal;
 use crate::virtqueue::Notifier;
 use crate::{Device, Features, Virtqueue};
+
+const SHARE_MEMORY: &str = ". Unless this is a confidential VM's firmware, share the guest's memory: \
+                            `gangway args` prints the flags";
 
 /// What the VMM has told us about one queue.
 #[derive(Clone, Default)]
@@ -134,7 +139,9 @@ impl<'a> Session<'a> {
             // No refusal: firmware may put its ring in private memory, and a VMM may take a region
             // away just to add a larger one.
             Err(error) => {
-                status.warn(format_args!("queue {index} cannot run: {error}"));
+                let is_outside = matches!(error, RingError::RingOutsideMemory(_));
+                let fix = if is_outside { SHARE_MEMORY } else { "" };
+                status.warn(format_args!("queue {index} cannot run: {error}{fix}"));
                 return Ok(());
             }
         };

@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Context;
 use gangway_session::{Device, DeviceStatus};
 use tokio::net::UnixStream;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::config::{EndpointSpec, Mode};
-use crate::socket::{self, Listener};
+use crate::socket::Listener;
 use crate::{allocator, sandbox};
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
@@ -29,11 +28,7 @@ impl Endpoint {
         let path = &spec.socket;
         Ok(match spec.mode {
             Mode::Server => Self::Server(Listener::bind(path, spec.access)?),
-            Mode::Client => {
-                socket::address(path)
-                    .with_context(|| format!("cannot connect to {}", path.display()))?;
-                Self::Client(path.clone(), Instant::now())
-            }
+            Mode::Client => Self::Client(path.clone(), Instant::now()),
         })
     }
 

@@ -1,0 +1,60 @@
+//! The elements to merge into a libvirt domain.
+
+use super::Vm;
+
+const RECONNECT: &str = "\n      <reconnect enabled='yes' timeout='1'/>\n    ";
+
+pub(super) fn xml(vm: &Vm) -> String {
+    let memory = vm.memory_mib.map(|mib| {
+        format!(
+            "\
+<memory unit='MiB'>{mib}</memory>
+<memoryBacking>
+  <source type='memfd'/>
+  <access mode='shared'/>
+</memoryBacking>
+"
+        )
+    });
+    let iommu = if vm.is_confidential { " iommu='on'" } else { "" };
+    let disks = vm.disks.iter().enumerate().map(|(number, disk)| {
+        let (path, queues, letters) = (escape(&disk.socket), disk.queues, letters(number));
+        format!(
+            "  <disk type='vhostuser' device='disk'>
+    <driver name='qemu' type='raw' queues='{queues}'{iommu}/>
+    <source type='unix' path='{path}'>{RECONNECT}</source>
+    <target dev='vd{letters}' bus='virtio'/>
+  </disk>
+"
+        )
+    });
+    let ports = vm.ports.iter().map(|port| {
+        let (path, queues) = (escape(&port.socket), port.queues);
+        let mac = port.mac.map(|mac| format!("\n    <mac address='{mac}'/>")).unwrap_or_default();
+        let (mode, reconnect) =
+            if port.vmm_listens { ("server", "") } else { ("client", RECONNECT) };
+        format!(
+            "  <interface type='vhostuser'>{mac}
+    <source type='unix' path='{path}' mode='{mode}'>{reconnect}</source>
+    <model type='virtio'/>
+    <driver queues='{queues}'{iommu}/>
+  </interface>
+"
+        )
+    });
+    format!(
+        "{}<devices>\n{}</devices>\n",
+        memory.unwrap_or_default(),
+        disks.chain(ports).collect::<String>()
+    )
+}
+
+/// a to z, and then aa.
+fn letters(number: usize) -> String {
+    let last = char::from(b'a' + (number % 26) as u8);
+    (number / 26).checked_sub(1).map_or(last.into(), |rest| format!("{}{last}", letters(rest)))
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('\'', "&apos;")
+}

@@ -1,0 +1,90 @@
+//! The commands that list and change devices.
+
+use anyhow::ensure;
+use serde_json::Value;
+
+use super::table::table;
+use super::{Question, items, text};
+use crate::config::{Keys, Kind, anchor_paths};
+use crate::control::Request;
+
+pub fn list(question: &Question) -> anyhow::Result<()> {
+    let row = |device: &Value| {
+        let mut row: Vec<String> =
+            ["name", "kind", "state", "origin"].map(|field| text(&device[field]).into()).into();
+        row.push(device["failure"].as_str().map_or_else(|| spec(device), str::to_owned));
+        row
+    };
+    let header = ["name", "kind", "state", "origin", "keys or failure"];
+    question
+        .ask(&Request::List, |reply| table(&header, header.len(), items(reply, "devices").map(row)))
+        .map(drop)
+}
+
+/// As a flag would have it.
+fn spec(device: &Value) -> String {
+    let keys = device["keys"].as_object().into_iter().flatten();
+    keys.map(|(key, value)| format!("{key}={}", text(value).replace(',', ",,")))
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+pub fn add(question: &Question, kind: Kind, mut keys: Keys) -> anyhow::Result<()> {
+    anchor_paths(&mut keys, &std::env::current_dir()?);
+    question
+        .ask(&Request::Add { kind, keys }, |device| format!("{} is added\n", text(&device["name"])))
+        .map(drop)
+}
+
+pub fn remove(question: &Question, name: String, force: bool) -> anyhow::Result<()> {
+    let news = |device: &Value| {
+        let proviso = match text(&device["origin"]) {
+            "file" => ", until the next reload or restart; take it out of the file too",
+            "flag" => ", until the next restart",
+            _ => "",
+        };
+        format!("{} is removed{proviso}\n", text(&device["name"]))
+    };
+    question.ask(&Request::Remove { name, force }, news).map(drop)
+}
+
+pub fn set(
+    question: &Question,
+    name: String,
+    changes: Vec<Keys>,
+    unset: Vec<String>,
+) -> anyhow::Result<()> {
+    let changes = changes.into_iter().flatten().map(|(key, value)| (key, Some(value)));
+    let keys = changes.chain(unset.into_iter().map(|key| (key, None))).collect();
+    let news = |device: &Value| format!("{} now has {}\n", text(&device["name"]), spec(device));
+    question.ask(&Request::Set { name, keys }, news).map(drop)
+}
+
+pub fn resize(question: &Question, name: String, size: Option<u64>) -> anyhow::Result<()> {
+    let news = |disk: &Value| {
+        let notice = match disk["notified"].as_bool() {
+            Some(true) => "its VMM has been told",
+            _ => "no VMM that takes notices is connected, so the next to start will see that",
+        };
+        format!("{} has {} bytes; {notice}\n", text(&disk["name"]), disk["size"])
+    };
+    question.ask(&Request::Resize { name, size }, news).map(drop)
+}
+
+pub fn reload(question: &Question) -> anyhow::Result<()> {
+    let news = |reply: &Value| {
+        let lists = reply.as_object().into_iter().flat_map(|lists| lists.keys());
+        let lines = lists.flat_map(|what| {
+            items(reply, what).map(move |name| format!("{}: {what}\n", text(name)))
+        });
+        Some(lines.collect::<String>())
+            .filter(|lines| !lines.is_empty())
+            .unwrap_or("nothing differs\n".into())
+    };
+    let failures = items(&question.ask(&Request::Reload, news)?, "failed").count();
+    ensure!(
+        failures == 0,
+        "the file is loaded, but not every device runs: `gangway list` says why"
+    );
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! The commands that talk to a running daemon.
+
+pub mod args;
+pub mod capture;
+pub mod devices;
+pub mod stats;
+mod table;
+pub mod top;
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use serde_json::{Value, json};
+
+use crate::control::Request;
+
+/// A change may wait its turn, then for a lock, and then for a sync.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+#[derive(clap::Args)]
+pub struct Daemon {
+    /// The daemon's control socket
+    #[arg(
+        long,
+        value_name = "SOCKET",
+        env = "GANGWAY_CONTROL",
+        default_value = "/run/gangway/control.sock"
+    )]
+    control: PathBuf,
+}
+
+impl Daemon {
+    pub fn ask(&self, request: &Request) -> anyhow::Result<Value> {
+        self.open(request).map(|(reply, _)| reply)
+    }
+
+    /// Also returns what follows the answer.
+    fn open(&self, request: &Request) -> anyhow::Result<(Value, BufReader<UnixStream>)> {
+        let exchange = || {
+            let mut stream = BufReader::new(UnixStream::connect(&self.control)?);
+            stream.get_ref().set_read_timeout(Some(PATIENCE))?;
+            stream.get_mut().write_all(format!("{}\n", json!(request)).as_bytes())?;
+            let mut line = String::new();
+            stream.read_line(&mut line)?;
+            anyhow::Ok((
+                serde_json::from_str::<Value>(&line).context("it is not a control socket")?,
+                stream,
+            ))
+        };
+        let (reply, rest) = exchange()
+            .with_context(|| format!("no answer from a daemon at {}", self.control.display()))?;
+        if let Some(error) = reply["error"].as_str() {
+            bail!("the daemon says: {error}");
+        }
+        Ok((reply, rest))
+    }
+}
+
+/// The flags of a command that asks once.
+#[derive(clap::Args)]
+pub struct Question {
+    #[command(flatten)]
+    daemon: Daemon,
+    /// Print the daemon's whole answer as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Question {
+    fn ask(
+        &self,
+        request: &Request,
+        put_in_words: impl FnOnce(&Value) -> String,
+    ) -> anyhow::Result<Value> {
+        let reply = self.daemon.ask(request)?;
+        print(&if self.json { format!("{reply:#}\n") } else { put_in_words(&reply) })?;
+        Ok(reply)
+    }
+}
+
+/// A reader that has seen enough is no error.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn items<'a>(reply: &'a Value, list: &str) -> impl Iterator<Item = &'a Value> + Clone + use<'a> {
+    reply[list].as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

@@ -1,0 +1,150 @@
+//! One device or uplink, as it was asked for.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use anyhow::anyhow;
+use serde::{Deserialize, Serialize};
+
+use super::spec::{Fields, Keys, Mistake, parse_keys};
+use super::{BlkSpec, EndpointSpec, NetSpec, UplinkSpec};
+
+/// The keys that can change under a running guest.
+const LIVE_KEYS: [&str; 10] = [
+    "iops",
+    "bandwidth",
+    "tx-rate",
+    "tx-pps",
+    "rx-rate",
+    "rx-pps",
+    "coalesce",
+    "coalesce-segments",
+    "coalesce-hold",
+    "coalesce-max-hold",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Blk,
+    Net,
+    Uplink,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    Flag,
+    File,
+    /// Added over the control socket.
+    Live,
+}
+
+#[derive(Clone)]
+pub enum Spec {
+    Blk(BlkSpec),
+    Net(NetSpec),
+    Uplink(UplinkSpec),
+}
+
+/// Where a table is in its file.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub(super) file: PathBuf,
+    pub(super) line: usize,
+    pub(super) lines_of_keys: BTreeMap<String, usize>,
+}
+
+impl Place {
+    pub(super) fn blame(&self, key: Option<&str>, cause: impl Display) -> anyhow::Error {
+        let line = key.and_then(|key| self.lines_of_keys.get(key)).unwrap_or(&self.line);
+        anyhow!("{}:{line}: {cause}", self.file.display())
+    }
+}
+
+#[derive(Clone)]
+pub struct Device {
+    pub kind: Kind,
+    pub origin: Origin,
+    pub keys: Keys,
+    pub spec: Spec,
+    pub(super) place: Option<Place>,
+}
+
+impl Device {
+    pub fn new(kind: Kind, origin: Origin, keys: Keys) -> Result<Self, Mistake> {
+        let spec = Fields::read(keys.clone(), |fields| match kind {
+            Kind::Blk => BlkSpec::take(fields).map(Spec::Blk),
+            Kind::Net => NetSpec::take(fields).map(Spec::Net),
+            Kind::Uplink => UplinkSpec::take(fields).map(Spec::Uplink),
+        })?;
+        Ok(Self { kind, origin, keys, spec, place: None })
+    }
+
+    pub(super) fn parser(kind: Kind) -> impl Fn(&str) -> anyhow::Result<Self> + Clone {
+        move |spec| {
+            Ok(Self::new(kind, Origin::Flag, parse_keys(spec).map_err(anyhow::Error::msg)?)?)
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match &self.spec {
+            Spec::Blk(BlkSpec { endpoint, .. }) | Spec::Net(NetSpec { endpoint, .. }) => {
+                &endpoint.name
+            }
+            Spec::Uplink(uplink) => &uplink.name,
+        }
+    }
+
+    pub fn endpoint(&self) -> Option<&EndpointSpec> {
+        match &self.spec {
+            Spec::Blk(BlkSpec { endpoint, .. }) | Spec::Net(NetSpec { endpoint, .. }) => {
+                Some(endpoint)
+            }
+            Spec::Uplink(_) => None,
+        }
+    }
+
+    /// An error that gives the file and line of `key`, if there are any.
+    pub fn blame(&self, key: &str, cause: impl Display) -> anyhow::Error {
+        match &self.place {
+            Some(place) => place.blame(Some(key), cause),
+            None => anyhow!("{cause}"),
+        }
+    }
+
+    /// A key without a value goes back to its default.
+    pub fn with_changes(&self, changes: BTreeMap<String, Option<String>>) -> anyhow::Result<Self> {
+        let mut keys = self.keys.clone();
+        for (key, value) in changes {
+            if !LIVE_KEYS.contains(&key.as_str()) {
+                return Err(anyhow!(
+                    "{key} cannot change live; these can: {}",
+                    LIVE_KEYS.join(", ")
+                ));
+            }
+            match value {
+                Some(value) => keys.insert(key, value),
+                None => keys.remove(&key),
+            };
+        }
+        Ok(Self::new(self.kind, self.origin, keys)?)
+    }
+
+    /// Whether this can turn into `other` under a running guest.
+    pub fn can_become(&self, other: &Self) -> bool {
+        let is_fixed = |(key, _): &(&String, _)| !LIVE_KEYS.contains(&key.as_str());
+        self.kind == other.kind
+            && self.keys.iter().filter(is_fixed).eq(other.keys.iter().filter(is_fixed))
+    }
+}
+
+/// Makes the paths among `keys` independent of where they were written.
+pub fn anchor_paths(keys: &mut Keys, directory: &Path) {
+    for (key, value) in keys {
+        if ["socket", "path", "control", "state"].contains(&key.as_str()) && !value.is_empty() {
+            *value = directory.join(&value).to_string_lossy().into_owned();
+        }
+    }
+}

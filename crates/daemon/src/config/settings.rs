@@ -1,0 +1,76 @@
+//! What holds for the daemon as a whole.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use super::spec::{CpuList, Fields, group, on_off, socket_path};
+
+#[derive(Clone, Default, PartialEq, clap::Args)]
+pub struct Settings {
+    /// The CPUs to poll on, one thread each, like 2,4-7 [default: the last one]
+    #[arg(long, value_name = "LIST")]
+    poll_cpus: Option<CpuList>,
+    /// Listen here for the commands that talk to a running daemon
+    #[arg(long, value_name = "SOCKET")]
+    pub control: Option<PathBuf>,
+    /// Let this group use the control socket too
+    #[arg(long, value_name = "GROUP", value_parser = group)]
+    pub control_group: Option<u32>,
+    /// Keep live changes here [default: the control socket's path and .state]
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// Serve Prometheus metrics on a port of 127.0.0.1, or on ADDRESS:PORT
+    #[arg(long, value_name = "PORT", value_parser = metrics_address)]
+    pub metrics: Option<SocketAddr>,
+    /// Let the TAPs that the daemon makes outlast it
+    #[arg(long)]
+    pub keep_taps: bool,
+}
+
+impl Settings {
+    pub(super) fn take(fields: &mut Fields) -> Result<Self, String> {
+        Ok(Self {
+            poll_cpus: fields
+                .take_with("poll-cpus", |text| text.parse::<CpuList>()?.if_online())?,
+            control: fields.take_with("control", socket_path)?,
+            control_group: fields.take_with("control-group", group)?,
+            state: fields.take("state")?,
+            metrics: fields.take_with("metrics", metrics_address)?,
+            keep_taps: fields.take_with("keep-taps", on_off)?.unwrap_or(false),
+        })
+    }
+
+    pub(super) fn or(self, other: Self) -> Self {
+        Self {
+            poll_cpus: self.poll_cpus.or(other.poll_cpus),
+            control: self.control.or(other.control),
+            control_group: self.control_group.or(other.control_group),
+            state: self.state.or(other.state),
+            metrics: self.metrics.or(other.metrics),
+            keep_taps: self.keep_taps || other.keep_taps,
+        }
+    }
+
+    /// Empty for the default.
+    pub fn poll_cpus(&self) -> anyhow::Result<Vec<usize>> {
+        let list = self.poll_cpus.clone().map(CpuList::if_online).transpose();
+        Ok(list.map_err(anyhow::Error::msg)?.map(|list| list.0).unwrap_or_default())
+    }
+
+    pub fn state_file(&self) -> Option<PathBuf> {
+        let beside = |control: &PathBuf| {
+            let mut path = control.clone();
+            path.as_mut_os_string().push(".state");
+            path
+        };
+        self.state.clone().or(self.control.as_ref().map(beside))
+    }
+}
+
+fn metrics_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = text.strip_prefix("localhost:").unwrap_or(text);
+    let on_loopback = port.parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or(text.parse().ok())
+        .ok_or("expected a port like 9477, or an address like 192.0.2.1:9477")
+}

@@ -1,0 +1,100 @@
+//! The control socket: a client sends one line of JSON, and gets one back.
+
+mod capture;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use crate::config::{Keys, Kind};
+use crate::host::Host;
+use crate::socket::{Access, Listener};
+
+const MAX_REQUEST_LEN: u64 = 64 << 10;
+/// For a client to send its request, and to take the answer.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub enum Request {
+    Stats,
+    List,
+    Add {
+        kind: Kind,
+        keys: Keys,
+    },
+    Remove {
+        name: String,
+        #[serde(default)]
+        force: bool,
+    },
+    /// A key with no value goes back to its default.
+    Set {
+        name: String,
+        keys: BTreeMap<String, Option<String>>,
+    },
+    /// With no `size`, the disk takes over that of its store.
+    Resize {
+        name: String,
+        size: Option<u64>,
+    },
+    Reload,
+    /// The answer is followed by a pcap file, which ends when either side hangs up.
+    Capture {
+        name: String,
+        count: Option<u64>,
+        snap_len: Option<u32>,
+    },
+}
+
+/// Only the daemon's own user may connect, and `group`.
+pub fn listen(path: &Path, group: Option<u32>) -> anyhow::Result<Listener> {
+    let permissions = Some(if group.is_some() { 0o660 } else { 0o600 });
+    Listener::bind(path, Access { owner: None, group, permissions })
+}
+
+pub async fn serve(listener: Listener, host: Arc<Host>) {
+    loop {
+        tokio::spawn(answer(listener.accept().await, Arc::clone(&host)));
+    }
+}
+
+/// An error means that the client has gone.
+async fn answer(mut stream: UnixStream, host: Arc<Host>) -> anyhow::Result<()> {
+    let mut line = Vec::new();
+    let mut reader = BufReader::new((&mut stream).take(MAX_REQUEST_LEN));
+    timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await??;
+    let outcome = match serde_json::from_slice(&line).context("bad request") {
+        Err(error) => Err(error),
+        Ok(Request::Stats) => Ok(host.stats()),
+        Ok(Request::List) => Ok(host.list()),
+        Ok(Request::Add { kind, keys }) => spawn_blocking(move || host.add(kind, keys)).await?,
+        Ok(Request::Remove { name, force }) => {
+            spawn_blocking(move || host.remove(&name, force)).await?
+        }
+        Ok(Request::Set { name, keys }) => spawn_blocking(move || host.set(&name, keys)).await?,
+        Ok(Request::Resize { name, size }) => {
+            spawn_blocking(move || host.resize(&name, size)).await?
+        }
+        Ok(Request::Reload) => spawn_blocking(move || host.reload()).await?,
+        Ok(Request::Capture { name, count, snap_len }) => match capture::port(&host, &name) {
+            Ok(port) => return capture::run(stream, port, count, snap_len).await,
+            Err(error) => Err(error),
+        },
+    };
+    reply(&mut stream, outcome.unwrap_or_else(|error| json!({ "error": format!("{error:#}") })))
+        .await
+}
+
+async fn reply(stream: &mut UnixStream, reply: Value) -> anyhow::Result<()> {
+    Ok(timeout(PATIENCE, stream.write_all(format!("{reply}\n").as_bytes())).await??)
+}

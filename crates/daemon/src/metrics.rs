@@ -1,0 +1,113 @@
+//! The counters in Prometheus's text format, over as much HTTP as a scraper needs.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+
+use crate::host::Host;
+
+const MAX_CLIENTS: usize = 16;
+const MAX_REQUEST_LEN: u64 = 8192;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A field of `stats`, and its help. Its metric has the same name, between `gangway_` and `_total`.
+const COUNTERS: [(&str, &str); 19] = [
+    ("kicks", "Notifications from the guest."),
+    ("interrupts", "Notifications to the guest."),
+    ("ring_errors", "Queues that were stopped for a malformed ring."),
+    ("reads", "Reads that succeeded."),
+    ("read_bytes", "Bytes read."),
+    ("writes", "Writes that succeeded."),
+    ("written_bytes", "Bytes written."),
+    ("flushes", "Flushes that succeeded."),
+    ("discards", "Discards that succeeded."),
+    ("write_zeroes", "Write-zeroes requests that succeeded."),
+    ("errors", "Requests that failed or were refused."),
+    ("syncs", "Syncs of the store."),
+    ("tx_frames", "Frames that the port sent into its switch."),
+    ("tx_bytes", "Bytes that the port sent into its switch."),
+    ("rx_frames", "Frames that the port got from its switch."),
+    ("rx_bytes", "Bytes that the port got from its switch."),
+    ("merged_segments", "TCP segments that were merged."),
+    ("merged_frames", "Frames that merged segments became."),
+    ("rule_frames", "Requests from the guest for coalescing rules."),
+];
+
+pub async fn serve(listener: TcpListener, host: Arc<Host>) {
+    let places = Arc::new(Semaphore::new(MAX_CLIENTS));
+    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(PATIENCE).await;
+            continue;
+        };
+        let exchange = tokio::time::timeout(PATIENCE, answer(stream, Arc::clone(&host)));
+        tokio::spawn(async move { (exchange.await.is_ok(), drop(place)) });
+    }
+}
+
+async fn answer(mut stream: TcpStream, host: Arc<Host>) -> std::io::Result<()> {
+    let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_LEN)).lines();
+    let request = lines.next_line().await?.unwrap_or_default();
+    while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
+    let (status, body) = match request.split([' ', '?']).collect::<Vec<_>>()[..] {
+        ["GET", "/metrics", ..] => ("200 OK", render(&host.stats())),
+        _ => ("404 Not Found", "Try GET /metrics\n".into()),
+    };
+    let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
+    let reply =
+        format!("HTTP/1.1 {status}\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    stream.write_all(reply.as_bytes()).await
+}
+
+fn render(stats: &Value) -> String {
+    let all = |list: &str| stats[list].as_array().into_iter().flatten();
+    // Names have no control characters, so JSON's escapes are those of a label.
+    let labels = |device: &Value| format!("device={},kind={}", device["name"], device["kind"]);
+    let each = |value: &dyn Fn(&Value) -> Option<f64>| {
+        all("devices").filter_map(|device| Some((labels(device), value(device)?))).collect()
+    };
+    let seconds = |nanos: &Value| nanos.as_f64().map(|nanos| nanos / 1e9);
+
+    let mut text = String::new();
+    let mut family = |name: &str, help: &str, samples: Vec<(String, f64)>| {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        // Writing to a string cannot fail.
+        let _ = writeln!(text, "# HELP gangway_{name} {help}\n# TYPE gangway_{name} {kind}");
+        samples
+            .iter()
+            .for_each(|(labels, value)| _ = writeln!(text, "gangway_{name}{{{labels}}} {value}"));
+    };
+    for (state, help) in [
+        ("connected", "A VMM is connected, or the interface is there."),
+        ("failed", "The device could not start."),
+    ] {
+        family(state, help, each(&|device| Some((device["state"] == state).into())));
+    }
+    for (field, help) in COUNTERS {
+        family(&format!("{field}_total"), help, each(&|device| device[field].as_f64()));
+    }
+    family(
+        "request_seconds_total",
+        "Time that requests spent with the store.",
+        each(&|device| seconds(&device["request_nanos"])),
+    );
+    let drops = all("devices").flat_map(|device| {
+        device.as_object().into_iter().flatten().filter_map(move |(field, count)| {
+            let (direction, cause) = field.split_once("_dropped_")?;
+            Some((
+                format!("{},direction=\"{direction}\",cause=\"{cause}\"", labels(device)),
+                count.as_f64()?,
+            ))
+        })
+    });
+    family("dropped_frames_total", "Frames that were dropped.", drops.collect());
+    let pollers = all("pollers")
+        .filter_map(|it| Some((format!("cpu=\"{}\"", it["cpu"]), seconds(&it["busy_nanos"])?)));
+    family("poller_busy_seconds_total", "Time in which the poller found work.", pollers.collect());
+    text
+}
