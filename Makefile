@@ -48,8 +48,8 @@ guest-kernel:
 test-guest: $(GUEST)/initramfs
 	@$(INSTALL) build kernel series-guest
 	guest-driver/linux/build.sh checkpatch
-	cargo build --release --locked --package gangway-probe
-	@scripts/build-series-guest.sh $(GUEST)/series $(KERNEL) $(RELEASE)/probe
+	cargo build --release --locked --package gangway-probe --package gangway-pmd --bins --examples
+	@scripts/build-series-guest.sh $(GUEST)/series $(KERNEL) $(RELEASE)/probe $(RELEASE)/examples/echo $(RELEASE)/examples/read_disk
 	$(IGNORED_TESTS) guest_kernel::$(ONLY)
 
 soak:

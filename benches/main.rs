@@ -3,9 +3,11 @@
 
 mod blk;
 mod blk_load;
+mod exits;
 mod guest;
 mod huge_pages;
 mod idle;
+mod library;
 mod merging;
 mod net;
 mod restart;
@@ -116,6 +118,29 @@ fn net_cases() -> Vec<Case> {
     cases
 }
 
+fn exit_cases() -> Vec<Case> {
+    let loads = [
+        ("reads, depth 32", exits::Load::Reads(32)),
+        ("reads, depth 4", exits::Load::Reads(4)),
+        ("reads, depth 1", exits::Load::Reads(1)),
+        ("download", exits::Load::Download),
+        ("upload", exits::Load::Upload),
+        ("round trips", exits::Load::RoundTrips),
+    ];
+    let mut cases = Vec::from(loads.map(|(name, load)| {
+        case(format!("guest: moderation, {name}"), move |bench| exits::moderation(bench, load))
+    }));
+    cases.extend([loads[0], loads[2], loads[5]].map(|(name, load)| {
+        case(format!("guest: polling, {name}"), move |bench| exits::polling(bench, load))
+    }));
+    cases.extend([(64, 1), (64, 256), (1400, 256)].map(|(len, count)| {
+        case(format!("library: UDP echo, {len} B, {count} under way"), move |bench| {
+            library::udp_echo(bench, len, count)
+        })
+    }));
+    cases
+}
+
 fn main() {
     let filter =
         std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
@@ -135,6 +160,7 @@ fn main() {
     println!("Client on CPU {client_cpu}, backend on CPU {backend_cpu}");
     let mut cases = blk_cases();
     cases.extend(net_cases());
+    cases.extend(exit_cases());
     cases.push(case("idle: three connected devices", idle::three_devices));
     cases.push(case("restart: a disk under direct I/O", restart::pause));
     let chosen = cases.iter().filter(|(name, _)| name.contains(&filter));

@@ -93,7 +93,7 @@ pub fn many_flows(bench: &Bench, payload_len: usize) -> String {
 fn suppress_interrupts(nics: [&mut Nic; 2]) {
     for pair in nics.into_iter().flat_map(|nic| &mut nic.pairs) {
         for queue in [&mut pair.rx, &mut pair.tx] {
-            queue.ring.suppress_interrupts().expect("the ring is in its memory");
+            queue.ring.suppress_interrupts();
         }
     }
 }

@@ -20,7 +20,8 @@ const FIRST_PORT: &str = "--net socket=a.sock,mac=02:00:00:00:01:00";
 pub fn port_to_port(bench: &Bench, frame_len: usize, ring: &str) -> String {
     let second_port = ["--net socket=b.sock,mac=02:00:00:00:01:01", "net_vhost1,iface=b.sock"];
     race(bench, second_port, |directory| {
-        let mut client = start_client(bench, directory, &["a.sock", "b.sock"], frame_len, ring);
+        let mut client =
+            start_client(bench, directory, &["a.sock", "b.sock"], frame_len, ring, "paired");
         // Lost frames are never replaced, so let the backend settle before the first are sent.
         sleep(WARM_UP);
         client.circulate();
@@ -31,7 +32,7 @@ pub fn port_to_port(bench: &Bench, frame_len: usize, ring: &str) -> String {
 /// The frames are for no address of the host, so it drops each as soon as it has counted it.
 pub fn into_tap(bench: &Bench, frame_len: usize) -> String {
     race(bench, ["--uplink tap=tap0", "net_tap0,iface=tap0"], |directory| {
-        let mut client = start_client(bench, directory, &["a.sock"], frame_len, SPLIT);
+        let mut client = start_client(bench, directory, &["a.sock"], frame_len, SPLIT, "paired");
         client.flood();
         million_a_second(|| (bench.network.received("tap0"), Instant::now()))
     })
@@ -63,20 +64,21 @@ fn start_peer(bench: &Bench, directory: &Path, second_port: &str) -> Process {
     peer
 }
 
-fn start_client(
+pub fn start_client(
     bench: &Bench,
     directory: &Path,
     sockets: &[&str],
     frame_len: usize,
     ring: &str,
+    topology: &str,
 ) -> VirtioUser {
     let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Huge);
     let options = format!("queue_size=256,mrg_rxbuf=1,{ring}");
-    let arguments = format!("--rxd=256 --txd=256 --txpkts={frame_len}");
+    let arguments = format!("--rxd=256 --txd=256 --txpkts={frame_len} --port-topology={topology}");
     VirtioUser::start(testpmd, directory, sockets, &options, &arguments)
 }
 
-fn million_a_second(mut count: impl FnMut() -> (u64, Instant)) -> f64 {
+pub fn million_a_second(mut count: impl FnMut() -> (u64, Instant)) -> f64 {
     sleep(WARM_UP);
     let (before, start) = count();
     sleep(MEASURE);

@@ -5,32 +5,40 @@ pub const ROUNDS: usize = 7;
 /// A backend. `measure` starts it afresh, so that none spins or sits in memory during another's turn.
 pub struct Contender<'a> {
     name: String,
-    measure: Box<dyn Fn() -> f64 + 'a>,
+    measure: Box<dyn Fn() -> Vec<f64> + 'a>,
 }
 
 impl<'a> Contender<'a> {
     pub fn new(name: impl Into<String>, measure: impl Fn() -> f64 + 'a) -> Self {
+        Self::with_figures(name, move || vec![measure()])
+    }
+
+    /// For a run that gives several figures.
+    pub fn with_figures(name: impl Into<String>, measure: impl Fn() -> Vec<f64> + 'a) -> Self {
         Self { name: name.into(), measure: Box::new(measure) }
     }
 }
 
 /// `contenders` are ours and then the peer's, which may come in several settings. Returns a table.
-pub fn compare(unit: &'static str, contenders: &[Contender<'_>]) -> String {
-    let mut rates: Vec<_> =
-        contenders.iter().map(|contender| (contender.name.clone(), Vec::new())).collect();
+pub fn compare(unit: &str, contenders: &[Contender<'_>]) -> String {
+    compare_all(&[unit], contenders)
+}
+
+/// Returns a table for each unit.
+pub fn compare_all(units: &[&str], contenders: &[Contender<'_>]) -> String {
+    let blank: Vec<_> = contenders.iter().map(|it| (it.name.clone(), Vec::new())).collect();
+    let mut results = vec![blank; units.len()];
     for round in 0..ROUNDS {
         // Each takes its turn at going first.
         for index in (0..contenders.len()).map(|turn| (round + turn) % contenders.len()) {
-            let rate = (contenders[index].measure)();
-            println!(
-                "  round {} of {ROUNDS}: {rate:>8.2} {unit}  {}",
-                round + 1,
-                contenders[index].name
-            );
-            rates[index].1.push(rate);
+            let Contender { name, measure } = &contenders[index];
+            for ((figure, unit), rates) in measure().into_iter().zip(units).zip(&mut results) {
+                println!("  round {} of {ROUNDS}: {figure:>8.2} {unit}  {name}", round + 1);
+                rates[index].1.push(figure);
+            }
         }
     }
-    table(unit, &rates)
+    units.iter().zip(results).map(|(unit, rates)| table(unit, &rates)).collect()
 }
 
 /// `rates` has each contender's rate in each round. Ours comes first.

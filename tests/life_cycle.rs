@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixListener;
 
-use gangway_pmd::SharedMemory;
+use gangway_pmd::raw::SharedMemory;
 use gangway_rig::{Guest, GuestConfig, Monitor, wait_until};
 use serde_json::json;
 use vhost::VhostBackend;
@@ -78,7 +78,7 @@ fn memory_changes_under_load_lose_no_request() {
     let start_of_image = image()[..512].to_vec();
     for round in 0..50 {
         let extra = SharedMemory::new(0, 1 << 20).unwrap();
-        let regions = [&disk.memory, &extra].map(|memory| memory.describe().unwrap());
+        let regions = [&disk.memory, &extra].map(|memory| memory.describe());
         submit_reads(&mut disk, 30);
         if round % 2 == 0 {
             disk.connection.frontend.set_mem_table(&regions).unwrap();
@@ -97,7 +97,7 @@ fn frames_wait_while_the_region_with_the_rings_is_away() {
     let host = Host::with_neighbour("--net socket=a.sock --net socket=b.sock");
     let [mut sender, mut receiver] =
         ["a.sock", "b.sock"].map(|socket| Nic::connect(&host, socket, PLAIN));
-    let (region, sent) = (receiver.memory.describe().unwrap(), frame(1, 2, 500));
+    let (region, sent) = (receiver.memory.describe(), frame(1, 2, 500));
     receiver.connection.frontend.remove_mem_region(&region).unwrap();
     sender.send(&sent);
     assert_eq!(receiver.try_receive(), None);

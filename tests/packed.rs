@@ -1,6 +1,6 @@
 //! Packed rings on both devices, and IN_ORDER on ports.
 
-use gangway_pmd::Buffer;
+use gangway_pmd::raw::Buffer;
 use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, PATIENCE};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};

@@ -26,11 +26,12 @@ fn three_idle_devices_cost_next_to_nothing() {
 #[test]
 fn no_wake_up_is_lost_at_the_edge_between_polling_and_sleep() {
     const REQUESTS: u64 = 10_000;
-    let host = Host::start("--blk socket=events.sock,null=1M --blk socket=flags.sock,null=1M");
+    let host = Host::start(
+        "--max-spin 200us --blk socket=events.sock,null=1M --blk socket=flags.sock,null=1M",
+    );
     for (name, features) in [("events", DISK_FEATURES), ("flags", &[])] {
         let mut disk = Disk::connect_with(&host, &format!("{name}.sock"), features, 4, 60_000);
         for _ in 0..REQUESTS {
-            // The poller gives up after 200 µs.
             let until = Instant::now() + Duration::from_nanos(fastrand::u64(150_000..220_000));
             while Instant::now() < until {}
             assert_eq!(disk.request(VIRTIO_BLK_T_IN, 0, &[], &[]).0, OK);
@@ -42,7 +43,7 @@ fn no_wake_up_is_lost_at_the_edge_between_polling_and_sleep() {
 /// Each queue is parked on its own, so many together pass that edge far more often than one.
 #[test]
 fn nor_in_two_million_requests_on_many_queues() {
-    let host = Host::start("--blk socket=disk.sock,null=1M");
+    let host = Host::start("--max-spin 200us --blk socket=disk.sock,null=1M");
     let mut disk = Disk::connect(&host, "disk.sock");
     let (header, status) = (disk.header(VIRTIO_BLK_T_IN, 0), disk.data.split_at(1).0);
     // Each with the time of its next request, or of the one that it is waiting for.
@@ -78,7 +79,7 @@ fn a_busy_queue_needs_few_kicks_and_a_polling_driver_gets_no_interrupts() {
     );
     for (name, features) in [("events", DISK_FEATURES), ("flags", &[])] {
         let mut disk = Disk::connect_with(&host, &format!("{name}.sock"), features, 32768, 0);
-        disk.queue.ring.suppress_interrupts().unwrap();
+        disk.queue.ring.suppress_interrupts();
         // With thousands of requests waiting, the poller cannot go idle, however it is scheduled.
         let (header, reply) = (disk.header(VIRTIO_BLK_T_IN, 0), disk.data.split_at(65537).0);
         let mut kicks_wanted = 0;
@@ -92,7 +93,7 @@ fn a_busy_queue_needs_few_kicks_and_a_polling_driver_gets_no_interrupts() {
                 gangway_rig::wait_until("the poller is awake", || {
                     disk.queue.ring.pop().unwrap().is_some()
                 });
-            } else if number > 16_000 && disk.queue.ring.publish().unwrap() {
+            } else if number > 16_000 && disk.queue.ring.publish() {
                 disk.queue.kick().unwrap();
                 kicks_wanted += 1;
             }

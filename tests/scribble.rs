@@ -1,6 +1,6 @@
 //! A guest rewrites its rings and buffers while the daemon is reading them.
 
-use gangway_pmd::{Buffer, Connection, SharedMemory};
+use gangway_pmd::raw::{Buffer, Connection, SharedMemory};
 use gangway_rig::Network;
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 

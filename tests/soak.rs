@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use gangway_pmd::SharedMemory;
+use gangway_pmd::raw::SharedMemory;
 use gangway_rig::{Base, DiskLoad, Network, wait_until};
 use vhost::vhost_user::VhostUserFrontend;
 use virtio_bindings::virtio_config::VIRTIO_F_RING_PACKED;
@@ -23,7 +23,7 @@ fn visit_disk(host: &Host) {
         0 => _ = DirtyLog::start(&load.connection, &[&load.queue]),
         1 => {
             let extra = SharedMemory::new(0, 1 << 20).unwrap();
-            load.connection.frontend.add_mem_region(&extra.describe().unwrap()).unwrap();
+            load.connection.frontend.add_mem_region(&extra.describe()).unwrap();
         }
         2 => {
             load.connection.stop(&load.queue).unwrap();

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use arbitrary::{Result, Unstructured};
 use gangway_blk_backend::{Image, ImageOptions, Store};
-use gangway_pmd::{Buffer, Connection, Queue, SharedMemory};
+use gangway_pmd::raw::{Buffer, Connection, Queue, SharedMemory};
 use gangway_rig::memory::{guest_memory, read};
 use gangway_rig::{PATIENCE, random_bytes};
 use virtio_bindings::virtio_blk::{

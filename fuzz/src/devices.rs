@@ -12,7 +12,7 @@ use gangway_session::Device;
 
 pub(crate) const MAX_HOLD: Duration = Duration::from_micros(500);
 
-static POLLERS: LazyLock<Pool> = LazyLock::new(|| Pool::start(&[]).unwrap());
+static POLLERS: LazyLock<Pool> = LazyLock::new(|| Pool::start(&[], Default::default()).unwrap());
 
 pub(crate) fn disk(store: Store) -> BlkDevice {
     let options = BlkOptions {

@@ -129,7 +129,7 @@ fn a_hole_in_guest_memory_does_no_harm() {
     each_engine(|host| {
         let mut disk = Disk::connect(host, "disk.sock");
         disk.align_data(0);
-        let offset = disk.data.address - disk.memory.describe().unwrap().guest_phys_addr;
+        let offset = disk.data.address - disk.memory.describe().guest_phys_addr;
         let punch = |disk: &Disk| {
             let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             rustix::fs::fallocate(disk.memory.file(), mode, offset, 1 << 20).unwrap();

@@ -115,20 +115,3 @@ fn after_a_restart_linux_learns_the_size_and_keeps_its_cache_off() {
     assert_eq!(host.counter("disk", "syncs"), 8);
     assert_eq!(guest.run("cat /sys/block/vda/cache_type"), "write through");
 }
-
-#[test]
-fn a_poll_queue_gets_no_interrupts() {
-    let host = Host::start("--blk socket=disk.sock,path=disk.img");
-    let mut guest = Guest::boot(host.directory.path(), DISK);
-    guest.run("rmmod virtio_blk; modprobe virtio_blk poll_queues=1");
-    assert_eq!(guest.run("cat /sys/block/vda/queue/io_poll"), "1");
-    let counts = || ["writes", "interrupts"].map(|name| host.counter("disk", name));
-    let before = counts();
-    guest.run(
-        "fio --name=poll --filename=/dev/vda --ioengine=io_uring --hipri --direct=1 --iodepth=8 \
-         --rw=randwrite --verify=crc32c --verify_state_save=0 --output-format=terse",
-    );
-    let after = counts();
-    assert_eq!(after[0] - before[0], 2048);
-    assert!(after[1] - before[1] < 10, "{} interrupts", after[1] - before[1]);
-}

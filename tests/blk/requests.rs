@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use gangway_pmd::Buffer;
+use gangway_pmd::raw::Buffer;
 use gangway_rig::{PATIENCE, random_bytes};
 use virtio_bindings::virtio_blk::*;
 

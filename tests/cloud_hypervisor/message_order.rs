@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use gangway_pmd::{Ring, SharedMemory};
+use gangway_pmd::raw::{Ring, SharedMemory};
 use gangway_rig::{InflightFile, wait_until};
 use vhost::VhostBackend;
 use vhost::vhost_user::message::{VhostUserHeaderFlag, VhostUserInflight};
@@ -61,7 +61,7 @@ impl Vmm {
     fn activate(&mut self) {
         let frontend = &mut self.frontend;
         frontend.set_features(FEATURES).unwrap();
-        frontend.set_mem_table(&[self.memory.describe().unwrap()]).unwrap();
+        frontend.set_mem_table(&[self.memory.describe()]).unwrap();
         (0..self.queues.len()).for_each(|index| frontend.set_vring_num(index, RING_SIZE).unwrap());
         if self.protocol.contains(Protocol::INFLIGHT_SHMFD) {
             let log = self.log.get_or_insert_with(|| {
@@ -90,7 +90,7 @@ impl Vmm {
         let buffers = [output.len() as u32, room].map(|len| self.memory.allocate(len).unwrap());
         self.memory.write(buffers[0].address, output).unwrap();
         let (ring, [kick, _]) = &mut self.queues[queue];
-        ring.add(&buffers[..1], &buffers[1..]).and_then(|_| ring.publish()).unwrap();
+        ring.add(&buffers[..1], &buffers[1..]).map(|_| ring.publish()).unwrap();
         kick.write(1).unwrap();
         buffers[1].address
     }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
-use gangway_pmd::SharedMemory;
+use gangway_pmd::raw::SharedMemory;
 use gangway_rig::{InflightFile, wait_until};
 use rustix::fs::{MemfdFlags, memfd_create};
 use vhost::vhost_user::message::VhostUserInflight;
@@ -38,7 +38,7 @@ fn a_call_or_error_eventfd_that_would_block_holds_nobody_up() {
     .unwrap();
 
     for _ in 0..3 {
-        disk.queue.ring.request_interrupt().unwrap();
+        disk.queue.ring.request_interrupt();
         disk.submit(VIRTIO_BLK_T_IN, 0, &[], &[]);
         wait_until("the request is done", || disk.queue.ring.pop().unwrap().is_some());
         host.assert_neighbour_is_served();
@@ -99,7 +99,7 @@ fn files_that_are_unfit_or_beyond_a_limit_are_refused() {
     let store = FakeStore::new(image());
     let host = Host::with_neighbour(BAD_DISK);
     let memory = SharedMemory::new(0, 4096).unwrap();
-    let (region, on_fuse) = (memory.describe().unwrap(), File::open(store.path()).unwrap());
+    let (region, on_fuse) = (memory.describe(), File::open(store.path()).unwrap());
     let (pipe, _writer) = std::io::pipe().unwrap();
     let refuses = |cause: &str, attempt: &dyn Fn(&mut Frontend) -> vhost::Result<()>| {
         assert!(

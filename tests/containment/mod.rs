@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
-use gangway_pmd::Buffer;
+use gangway_pmd::raw::Buffer;
 use gangway_rig::PATIENCE;
 use vhost::VhostBackend;
 use vhost::vhost_user::{VhostUserFrontend, VhostUserProtocolFeatures};

@@ -58,12 +58,19 @@ impl Cost {
 
 impl Lab {
     pub fn start(config: GuestConfig) -> Self {
+        Self::with_flags(config, "")
+    }
+
+    /// `flags` are for the daemon.
+    pub fn with_flags(config: GuestConfig, flags: &str) -> Self {
         let (network, directory) = (Network::enter(), scratch());
         File::create(directory.path().join("disk.img")).unwrap().set_len(64 * MIB as u64).unwrap();
         let host = Host::start_in(
             directory,
-            "--blk socket=disk.sock,path=disk.img --net socket=net.sock --net socket=peer.sock \
-             --uplink tap=tap0",
+            &format!(
+                "--blk socket=disk.sock,path=disk.img --net socket=net.sock --net socket=peer.sock \
+             --uplink tap=tap0 {flags}"
+            ),
         );
         network.configure("tap0");
         // Pages that are cleared as they are allocated would hide some leaks.
@@ -138,7 +145,7 @@ impl Drop for Lab {
             "if cd /sys/class/net/eth0/device; then \
              basename \"$(pwd -P)\" >/sys/bus/virtio/drivers/virtio_net/unbind; fi",
         );
-        for user in ["crypt", "tls", "rx"] {
+        for user in ["crypt", "tls", "rx", "vfio"] {
             wait_until(&format!("{user} has given back its pages"), || {
                 self.counter(&format!("{user}/used_bytes")) == 0
             });

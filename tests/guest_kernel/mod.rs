@@ -1,5 +1,6 @@
 //! The guest kernel patches, in guests with split memory. `make test-guest` builds and runs these.
 
+mod direct_io;
 mod disks;
 mod lab;
 mod pool;

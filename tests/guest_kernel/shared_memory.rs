@@ -32,6 +32,10 @@ impl SharedMemory {
         })
     }
 
+    pub fn is_zero(&self, range: std::ops::Range<usize>) -> bool {
+        range.into_iter().all(|offset| self.byte(offset).load(Relaxed) == 0)
+    }
+
     pub fn byte(&self, offset: usize) -> &AtomicU8 {
         self.0.get_atomic_ref(offset).unwrap()
     }

@@ -1,6 +1,6 @@
 //! Every page that the daemon writes is marked, and only while the VMM asks for that.
 
-use gangway_pmd::SharedMemory;
+use gangway_pmd::raw::SharedMemory;
 use gangway_rig::DiskLoad;
 use vhost::VhostBackend;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
@@ -14,17 +14,14 @@ const PAGE_LEN: usize = 4096;
 const USED_LEN: u32 = 12 << 20;
 
 fn snapshot(memory: &SharedMemory) -> Vec<u8> {
-    read(memory, memory.describe().unwrap().guest_phys_addr, USED_LEN)
+    read(memory, memory.describe().guest_phys_addr, USED_LEN)
 }
 
 /// Returns how many pages have changed since `before`, and how many are marked.
 #[track_caller]
 fn assert_changes_are_marked(memory: &SharedMemory, before: &[u8], log: &DirtyLog) -> [usize; 2] {
-    let (first, after, marked) = (
-        memory.describe().unwrap().guest_phys_addr / PAGE_LEN as u64,
-        snapshot(memory),
-        log.take(),
-    );
+    let (first, after, marked) =
+        (memory.describe().guest_phys_addr / PAGE_LEN as u64, snapshot(memory), log.take());
     let pages = (first..).zip(before.chunks(PAGE_LEN).zip(after.chunks(PAGE_LEN)));
     let changed: Vec<u64> =
         pages.filter(|(_, (old, new))| old != new).map(|(page, _)| page).collect();

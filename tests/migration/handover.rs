@@ -24,7 +24,7 @@ fn the_image_is_flushed_and_its_lock_goes_to_whoever_runs_the_guest() {
     // A stop alone is no migration.
     load.connection.stop(&load.queue).unwrap();
     let mut early =
-        gangway_pmd::Connection::open(&target.path("disk.sock"), &[], &load.memory).unwrap();
+        gangway_pmd::raw::Connection::open(&target.path("disk.sock"), &[], &load.memory).unwrap();
     assert!(early.start(&load.queue, 0).is_err());
     target.wait_for_log("it is in use");
     let resize = format!("resize --control {} disk 1G", target.path("control.sock").display());

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-use gangway_pmd::{Connection, Queue};
+use gangway_pmd::raw::{Connection, Queue};
 use vhost::{VhostBackend, VhostUserDirtyLogRegion, VringConfigData};
 
 const VHOST_F_LOG_ALL: u64 = 1 << 26;

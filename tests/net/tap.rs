@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 
 use etherparse::{SlicedPacket, TransportSlice};
-use gangway_pmd::Buffer;
+use gangway_pmd::raw::Buffer;
 use gangway_rig::{HOST_V4, Network, PATIENCE, random_bytes, wait_until};
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::UdpGsoSegment;

@@ -1,6 +1,6 @@
 //! A virtio-blk driver on our own front end.
 
-use gangway_pmd::{Buffer, Connection, Queue, SharedMemory};
+use gangway_pmd::raw::{Buffer, Connection, Queue, SharedMemory};
 use gangway_rig::{Daemon, PATIENCE};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserConfigFlags;

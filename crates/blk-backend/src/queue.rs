@@ -208,10 +208,10 @@ impl Task for RequestQueue {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         // What has come back goes first, so that the driver can refill while we start more.
         let mut worked = self.run_jobs(cx);
-        self.queue.publish();
+        self.queue.publish(cx.now);
         if self.ready.is_empty() && self.admit_batch(cx.now) {
             self.run_jobs(cx);
-            self.queue.publish();
+            self.queue.publish(cx.now);
             worked = true;
         }
         self.tally.request_nanos += self.clock.collect();
@@ -228,7 +228,8 @@ impl Task for RequestQueue {
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.pause.alarm().filter(|_| !self.winding_down)
+        let pause = self.pause.alarm().filter(|_| !self.winding_down);
+        pause.into_iter().chain(self.queue.interrupt_due()).min()
     }
 
     fn unpark(&mut self) {

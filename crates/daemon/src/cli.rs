@@ -48,7 +48,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Change a device's rate limits or coalescing rules under its guest
+    /// Change a device's rate limits, coalescing rules or interrupt delay under its guest
     Set {
         #[command(flatten)]
         question: Question,
@@ -98,7 +98,7 @@ Specs (write a comma in a value as two):
             [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]
   --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,PORT KEYS]
   DEVICE KEYS
-            [,name=N][,mode=server|client][,incoming=on|off]
+            [,name=N][,mode=server|client][,incoming=on|off][,interrupt-delay=TIME]
             [,socket-owner=USER][,socket-group=GROUP][,socket-mode=OCTAL]
   PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME]
             [,tx-rate=RATE][,rx-rate=RATE][,tx-pps=N][,rx-pps=N]";

@@ -36,6 +36,8 @@ fn parse(language: &str, example: &str) -> anyhow::Result<()> {
         "json" => example
             .lines()
             .try_for_each(|line| Ok(serde_json::from_str::<Request>(line).map(drop)?)),
+        // The library runs these as its doctests.
+        "rust,no_run" if example.starts_with("use gangway_pmd") => Ok(()),
         "ini" => {
             let is_valid = |line: &str| match line.split_once('=') {
                 Some((key, _)) if !key.starts_with('#') => key.chars().all(char::is_alphabetic),

@@ -16,7 +16,7 @@ type Finding = Result<String, String>;
 /// Only a daemon that could not start at all is a failure.
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let config = flags.load()?;
-    let pollers = Pool::start(&config.settings.poll_cpus()?);
+    let pollers = Pool::start(&config.settings.poll_cpus()?, config.settings.spin());
     let cpus: Vec<usize> =
         pollers.iter().flat_map(Pool::pollers).map(|poller| poller.cpu()).collect();
     let nics = config.devices.iter().filter_map(|device| match &device.spec {

@@ -44,7 +44,7 @@ async fn serve(flags: Flags, plan: Plan) -> anyhow::Result<()> {
     let mut hang_up = signal(SignalKind::hangup())?;
 
     let settings = plan.settings().clone();
-    let pollers = Pool::start(&settings.poll_cpus()?)?;
+    let pollers = Pool::start(&settings.poll_cpus()?, settings.spin())?;
     let scrapes = match settings.metrics {
         Some(address) => Some(
             TcpListener::bind(address)

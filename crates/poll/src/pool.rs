@@ -9,7 +9,7 @@ use crate::callers::Callers;
 use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::worker::Worker;
-use crate::{Poller, eventfd};
+use crate::{Poller, Spin, eventfd};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -35,14 +35,15 @@ pub struct Pool(Arc<[Poller]>);
 
 impl Pool {
     /// Starts a poller on each of `cpus`, or on the last usable CPU if there are none.
-    pub fn start(cpus: &[usize]) -> Result<Self, StartError> {
+    pub fn start(cpus: &[usize], spin: Spin) -> Result<Self, StartError> {
         eventfd::prepare().map_err(StartError::Aio)?;
         let affinity = sched_getaffinity(None).map_err(io::Error::from)?;
         let usable: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_set(cpu)).collect();
         let cpus = if cpus.is_empty() { &usable[usable.len() - 1..] } else { cpus };
         // A poller makes way for its own helpers, so they need not wait where a vCPU is busy.
         let spare = usable.iter().copied().filter(|cpu| !cpus.contains(cpu));
-        let pollers = cpus.iter().map(|&cpu| spawn(cpu, spare.clone().chain([cpu]).collect()));
+        let pollers =
+            cpus.iter().map(|&cpu| spawn(cpu, spare.clone().chain([cpu]).collect(), spin));
         pollers.collect::<Result<_, _>>().map(Self)
     }
 
@@ -56,7 +57,7 @@ impl Pool {
     }
 }
 
-fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
+fn spawn(cpu: usize, helper_cpus: Vec<usize>, spin: Spin) -> Result<Poller, StartError> {
     let doorbell = Doorbell::new()?;
     let (commands, inbox) = mpsc::channel();
     let busy_nanos = Arc::default();
@@ -68,7 +69,7 @@ fn spawn(cpu: usize, helper_cpus: Vec<usize>) -> Result<Poller, StartError> {
         match prepare_thread(cpu, &helper_cpus, Arc::clone(&doorbell)) {
             Ok(reactor) => {
                 report(Ok(()));
-                Worker::run(reactor, &inbox, doorbell, &busy_nanos);
+                Worker::run(reactor, &inbox, doorbell, spin, &busy_nanos);
             }
             Err(error) => report(Err(error)),
         }

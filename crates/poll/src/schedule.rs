@@ -8,19 +8,17 @@ use slab::Slab;
 
 use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
-use crate::{Context, Task};
-
-/// How long a task is polled after its last work. It covers a guest's time between two dependent
-/// requests, and a round trip to an NVMe disk.
-const SPIN_BUDGET: Duration = Duration::from_micros(200);
+use crate::{Context, Spin, Task};
 
 pub(crate) type Recipient = Box<dyn FnOnce(Box<dyn Task>) + Send>;
 
 struct Slot {
     /// `None` while the task runs.
     task: Option<Box<dyn Task>>,
-    /// `None` while the task is parked.
-    last_work: Option<Instant>,
+    is_parked: bool,
+    last_work: Instant,
+    /// How long it is polled after that.
+    budget: Duration,
     /// Set while the task is in `alarms`.
     alarm: Option<Instant>,
     /// Set once the task is wanted back.
@@ -36,12 +34,13 @@ pub(crate) struct Schedule {
     pub(crate) doorbell: Arc<Doorbell>,
     /// Empty, and kept for its capacity.
     woken: Vec<usize>,
+    spin: Spin,
 }
 
 impl Schedule {
-    pub(crate) fn new(doorbell: Arc<Doorbell>) -> Self {
+    pub(crate) fn new(doorbell: Arc<Doorbell>, spin: Spin) -> Self {
         let (active, woken) = Default::default();
-        Self { slots: Slab::new(), active, alarms: BTreeSet::new(), doorbell, woken }
+        Self { slots: Slab::new(), active, alarms: BTreeSet::new(), doorbell, woken, spin }
     }
 
     pub(crate) fn answer_doorbell(&mut self, now: Instant) {
@@ -57,7 +56,9 @@ impl Schedule {
     pub(crate) fn insert(&mut self, task: Box<dyn Task>, now: Instant) -> usize {
         let key = self.slots.insert(Slot {
             task: Some(task),
-            last_work: None,
+            is_parked: true,
+            last_work: now,
+            budget: self.spin.least,
             alarm: None,
             recipient: None,
         });
@@ -75,13 +76,16 @@ impl Schedule {
     pub(crate) fn wake(&mut self, key: usize, now: Instant) -> &mut dyn Task {
         let slot = &mut self.slots[key];
         let task = slot.task.as_deref_mut().expect("a running task is not woken");
-        if slot.last_work.replace(now).is_none() {
+        if std::mem::take(&mut slot.is_parked) {
             self.active.push(key);
-            if let Some(alarm) = slot.alarm.take() {
-                self.alarms.remove(&(alarm, key));
+            let alarm = slot.alarm.take().inspect(|&alarm| _ = self.alarms.remove(&(alarm, key)));
+            // Spinning would have saved an alarm nothing.
+            if alarm.is_none_or(|alarm| now < alarm) {
+                slot.budget = self.spin.after_pause(slot.budget, now - slot.last_work);
             }
             task.unpark();
         }
+        slot.last_work = now;
         task
     }
 
@@ -145,17 +149,17 @@ impl Schedule {
             return false;
         }
         if worked {
-            slot.last_work = Some(now);
-        } else if slot.last_work.is_some_and(|at| now >= at + SPIN_BUDGET)
+            slot.last_work = now;
+        } else if now >= slot.last_work + slot.budget
             && let Some(task) = &mut slot.task
         {
             if task.park() {
-                (slot.last_work, slot.alarm) = (None, task.alarm());
+                (slot.is_parked, slot.alarm) = (true, task.alarm());
                 self.alarms.extend(slot.alarm.map(|alarm| (alarm, key)));
                 return false;
             }
             task.unpark();
-            slot.last_work = Some(now);
+            slot.last_work = now;
         }
         true
     }

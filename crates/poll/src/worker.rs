@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
+use crate::Spin;
 use crate::doorbell::Doorbell;
 use crate::reactor::{Event, Reactor};
 use crate::schedule::Schedule;
@@ -25,10 +26,11 @@ impl Worker {
         reactor: Reactor,
         commands: &Receiver<Command>,
         doorbell: Arc<Doorbell>,
+        spin: Spin,
         busy_nanos: &AtomicU64,
     ) {
         let file = Arc::clone(&doorbell.file);
-        let mut worker = Self { reactor, schedule: Schedule::new(doorbell) };
+        let mut worker = Self { reactor, schedule: Schedule::new(doorbell, spin) };
         worker.reactor.watch(MAILBOX, 0, file);
         let (mut is_idle, mut now, mut busy) = (true, Instant::now(), 0);
         loop {

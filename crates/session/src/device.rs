@@ -68,7 +68,8 @@ pub trait Device: Send {
     /// Starts to serve a queue.
     fn attach(&mut self, queue: Virtqueue, negotiated: Features);
 
-    /// Hands an attached queue back, with every request that was taken from it completed.
+    /// Hands an attached queue back, with every request that was taken from it completed. The
+    /// session publishes what is left.
     fn detach(&mut self, index: usize) -> Virtqueue;
 
     /// A detached queue is not about to come back, so nothing should wait for it.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
-use crate::{ConfigNotice, Counter};
+use crate::{ConfigNotice, Counter, MaxDelay};
 
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: u32 = 20;
@@ -22,6 +22,8 @@ pub struct DeviceStatus {
     pub(crate) ring_errors: Counter,
     #[serde(skip)]
     pub config_notice: ConfigNotice,
+    #[serde(skip)]
+    pub interrupt_delay: MaxDelay,
     /// The start of the current period, and the lines asked for since.
     #[serde(skip)]
     log_use: Mutex<(Instant, u32)>,
@@ -37,6 +39,7 @@ impl DeviceStatus {
             interrupts: Counter::default(),
             ring_errors: Counter::default(),
             config_notice: ConfigNotice::default(),
+            interrupt_delay: MaxDelay::default(),
             log_use: Mutex::new((Instant::now(), 0)),
         }
     }

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::IoSliceMut;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use gangway_poll::signal_eventfd;
 use gangway_vring::Queue;
@@ -12,6 +13,7 @@ use rustix::io::{ReadWriteFlags, preadv2};
 
 use crate::DeviceStatus;
 use crate::error::Refusal;
+use crate::moderation::Moderator;
 
 /// An eventfd from the VMM.
 #[derive(Clone)]
@@ -51,6 +53,7 @@ pub struct Virtqueue {
     pub(crate) call: Option<Notifier>,
     pub(crate) error: Option<Notifier>,
     pub(crate) status: Arc<DeviceStatus>,
+    pub(crate) moderator: Moderator,
     pub(crate) broken: bool,
 }
 
@@ -62,6 +65,13 @@ impl Virtqueue {
     #[inline]
     pub fn is_broken(&self) -> bool {
         self.broken
+    }
+
+    /// Says whether completions only free the buffers of a stream. Their interrupts are then held
+    /// for as long as the driver keeps going.
+    #[inline]
+    pub fn set_patient(&mut self, is_patient: bool) {
+        self.moderator.set_patient(is_patient);
     }
 
     /// The file to watch. Call [`count_kicks`](Self::count_kicks) when it becomes readable.
@@ -85,12 +95,50 @@ impl Virtqueue {
         })
     }
 
-    /// Shows the driver the new completions, with an interrupt if it wants one.
+    /// Shows the driver the new completions. If its interrupt is held back, call this again by
+    /// [`interrupt_due`](Self::interrupt_due).
     #[inline]
-    pub fn publish(&mut self) {
-        if self.ring.publish()
-            && let Some(call) = &self.call
-        {
+    pub fn publish(&mut self, now: Instant) {
+        let entries = self.ring.publish();
+        if entries > 0 {
+            self.moderator.count(now, entries, self.status.interrupt_delay.get());
+        }
+        if self.moderator.is_holding() {
+            self.follow_hold(now, entries);
+        } else if entries > 0 && self.ring.wants_interrupt(entries) {
+            self.interrupt_or_hold(now, entries);
+        }
+    }
+
+    #[inline]
+    pub fn interrupt_due(&self) -> Option<Instant> {
+        self.moderator.deadline()
+    }
+
+    fn interrupt_or_hold(&mut self, now: Instant, entries: u32) {
+        match self.moderator.begin(now, self.status.interrupt_delay.get(), self.ring.taken()) {
+            true => self.follow_hold(now, entries),
+            false => self.interrupt(),
+        }
+    }
+
+    fn follow_hold(&mut self, now: Instant, entries: u32) {
+        let is_wanted = |held| self.ring.wants_interrupt(held);
+        if self.moderator.follow(now, entries, self.ring.taken(), is_wanted) {
+            self.interrupt();
+        }
+    }
+
+    /// Publishes, and holds nothing back.
+    pub(crate) fn finish(&mut self) {
+        let entries = self.ring.publish().saturating_add(self.moderator.release());
+        if self.ring.wants_interrupt(entries) {
+            self.interrupt();
+        }
+    }
+
+    fn interrupt(&self) {
+        if let Some(call) = &self.call {
             self.status.interrupts.add(1);
             call.signal();
         }

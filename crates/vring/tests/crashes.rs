@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use gangway_pmd::{Buffer, Ring, SharedMemory};
+use gangway_pmd::raw::{Buffer, Ring, SharedMemory};
 use gangway_vring::{
     GuestMemory, InflightLog, LogShape, Queue, RegionLayout, RingFeatures, RingLayout,
 };
@@ -84,7 +84,7 @@ impl Driver {
                 chain.split_at(if self.kind == Kind::Sender { chain.len() } else { 0 });
             self.lent.insert(self.ring.add(output, input).unwrap(), (self.serial, buffer));
         }
-        self.ring.publish().unwrap();
+        self.ring.publish();
     }
 
     /// The rings and the log.

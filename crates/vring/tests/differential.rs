@@ -245,8 +245,9 @@ fn valid_traffic_gives_the_same_bytes_completions_and_notifications() {
                 assert_eq!(twins.ours.base(), u32::from(twins.theirs.next_avail()));
             }
             assert_eq!(twins.ours.fill(batch), Ok(0));
+            let published = twins.ours.publish();
             assert_eq!(
-                twins.ours.publish(),
+                twins.ours.wants_interrupt(published),
                 twins.theirs.needs_notification(&twins.their_memory).unwrap()
             );
             assert_eq!(
@@ -333,7 +334,8 @@ fn no_interrupt_is_honoured_without_event_index() {
     for (flags, wanted) in [(1u16, false), (0, true)] {
         twins.poke(AVAILABLE, &flags.to_le_bytes());
         twins.ours.complete(Head::default(), 0);
-        assert_eq!(twins.ours.publish(), wanted);
+        assert_eq!(twins.ours.publish(), 1);
+        assert_eq!(twins.ours.wants_interrupt(1), wanted);
     }
 }
 

@@ -1,38 +1,38 @@
-//! The driver's side of virtio rings, for user space, with a vhost-user transport.
+//! Poll-mode virtio-net and virtio-blk drivers for the user space of a confidential guest.
 //!
-//! The device is not trusted: descriptor state is private, and each value that the device wrote is
-//! read once and checked.
+//! A [`Port`] or a [`Disk`] is one set of queues, for one thread. It takes no interrupt, and makes a
+//! system call only to wake a device that has gone to sleep. [`Esp`] and [`SectorCipher`] encrypt what
+//! leaves, and a [`Stack`] has TCP and UDP sockets.
+//!
+//! The device is not trusted. Shared memory is never handed out: each call copies from or to the
+//! caller's own buffer, once. Each value that the device wrote is read once and checked.
 
+mod disk;
+mod error;
+#[cfg(test)]
+mod lies;
 mod memory;
+mod net;
+#[cfg(test)]
+mod remains;
 mod ring;
-mod vhost_user;
+mod transport;
 
-pub use memory::{Buffer, SharedMemory};
-pub use ring::{Completion, Ring, RingParts};
-pub use vhost_user::{Connection, Queue};
+pub use disk::{Disk, Finished, Request, SectorCipher};
+pub use error::{Error, Result};
+pub use net::{
+    Association, CryptoThread, Esp, Frame, Host, Link, MAX_FRAME_LEN, Port, Stack, Tcp, Udp,
+};
+pub use transport::Address;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("shared memory has no room for {0} more bytes")]
-    OutOfMemory(u32),
-    #[error("ring size {0} is not from 1 to 32768, or no power of two for a split ring")]
-    BadRingSize(u16),
-    #[error("the ring has too few free descriptors")]
-    RingFull,
-    #[error("a chain is empty, or does not fit its indirect table")]
-    BadChain,
-    #[error("the device lacks the features {0:#x}")]
-    MissingFeatures(u64),
-    #[error("the device completed chain {0}, which it did not have")]
-    UnknownChain(u32),
-    #[error("the device claims to have written {written} bytes into {capacity}")]
-    Overrun { written: u32, capacity: u64 },
-    #[error(transparent)]
-    Memory(#[from] vm_memory::GuestMemoryError),
-    #[error(transparent)]
-    Vhost(#[from] vhost::Error),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/guest-library.md")]
+struct Manual;
+
+/// Bare rings, for gangway's own tests. This is no part of the interface, and changes at will.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::memory::{Buffer, SharedMemory};
+    pub use crate::ring::{Completion, Ring, RingParts};
+    pub use crate::transport::vhost_user::{Connection, Queue};
 }
-
-pub type Result<T> = std::result::Result<T, Error>;

@@ -1,15 +1,18 @@
 //! Makes and checks traffic inside a guest. With `--tls`, the guest's kernel does the encryption.
 
+mod direct;
 mod kernel;
 mod transfer;
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::thread::{park, sleep};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser};
+use gangway_pmd::Address;
 use gangway_probe::{Suite, handshake, judge, payload};
 use rustls::Side;
 use transfer::{Spliced, Via, send_payload};
@@ -47,6 +50,17 @@ enum Job {
     },
     /// Keeps a connection open for ESP to travel in, and prints its local port.
     EspInTcp(End),
+    /// Sends a payload to an echo server, a piece at a time, and checks what comes back.
+    Echo {
+        address: SocketAddr,
+        len: usize,
+        #[arg(long)]
+        udp: bool,
+    },
+    /// Fills a disk with a payload through the poll-mode driver, from two queues, as dm-crypt would.
+    FillDisk { device: Address, key: PathBuf, sector_len: usize, offset: u64 },
+    /// Waits until both queue pairs of a port have had a frame, through the poll-mode driver.
+    WatchPairs { device: Address },
     /// Keeps an XDP program on an interface.
     Xdp { interface: u32 },
 }
@@ -123,6 +137,12 @@ fn main() -> Result<()> {
             println!("{}", stream.local_addr()?.port());
             wait_to_be_killed();
         }
+        Job::Echo { address, len, udp: true } => direct::echo_udp(address, len)?,
+        Job::Echo { address, len, udp: false } => direct::echo_tcp(connect(address)?, len)?,
+        Job::FillDisk { device, key, sector_len, offset } => {
+            direct::fill_disk(&device, &std::fs::read(key)?, sector_len, offset)?
+        }
+        Job::WatchPairs { device } => direct::watch_pairs(&device)?,
         Job::Xdp { interface } => {
             let _link = kernel::attach_xdp(interface)?;
             println!("attached");

@@ -149,6 +149,22 @@ impl Guest {
         output
     }
 
+    /// Gives each disk one queue that has no interrupt, for polled io_uring.
+    pub fn use_poll_queues(&mut self) {
+        self.run("rmmod virtio_blk; modprobe virtio_blk poll_queues=1");
+        assert_eq!(self.run("cat /sys/block/vda/queue/io_poll"), "1");
+    }
+
+    /// Has a task that waits for the network poll for it, with the device's interrupts off.
+    pub fn use_busy_polling(&mut self) {
+        self.run(&format!(
+            "rmmod virtio_net; modprobe virtio_net napi_tx=0; {}; cd /sys/class/net/eth0; \
+             echo 1000 >napi_defer_hard_irqs; echo 20000000 >gro_flush_timeout; \
+             sysctl -w net.core.busy_read=20000 net.core.busy_poll=20000",
+            Self::network_setup(self.number)
+        ));
+    }
+
     /// Fills /tmp/data with `len` random bytes, and returns their SHA-256.
     pub fn make_data(&mut self, len: usize) -> String {
         self.run(&format!("head -c {len} /dev/urandom >/tmp/data; sha256sum </tmp/data"))

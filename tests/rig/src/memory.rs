@@ -1,6 +1,6 @@
 //! The memory that our own front end shares.
 
-use gangway_pmd::SharedMemory;
+use gangway_pmd::raw::SharedMemory;
 
 /// Starts above 4 GiB, so that an address which is cut short or left untranslated shows.
 pub fn guest_memory() -> SharedMemory {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gangway_pmd::{Buffer, Connection, Queue, SharedMemory};
+use gangway_pmd::raw::{Buffer, Connection, Queue, SharedMemory};
 use virtio_bindings::virtio_net::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 

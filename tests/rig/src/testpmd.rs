@@ -69,6 +69,16 @@ impl VirtioUser {
         self.begin("mac", "start tx_first 4");
     }
 
+    /// Has each port answer UDP, with `under_way` datagrams: one, or a multiple of 64. This takes
+    /// `--port-topology=loop`.
+    pub fn echo(&mut self, under_way: usize) {
+        if under_way == 1 {
+            // Each port sends one, and the switch drops that which is for its own sender.
+            self.0.say("set eth-peer 1 02:00:00:00:01:01\nset burst 1");
+        }
+        self.begin("5tswap", &format!("start tx_first {}", under_way.div_ceil(64)));
+    }
+
     /// Sends as fast as the backend takes frames.
     pub fn flood(&mut self) {
         self.begin("txonly", "start");

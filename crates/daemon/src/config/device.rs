@@ -11,7 +11,8 @@ use super::spec::{Fields, Keys, Mistake, parse_keys};
 use super::{BlkSpec, EndpointSpec, NetSpec, UplinkSpec};
 
 /// The keys that can change under a running guest.
-const LIVE_KEYS: [&str; 10] = [
+const LIVE_KEYS: [&str; 11] = [
+    "interrupt-delay",
     "iops",
     "bandwidth",
     "tx-rate",

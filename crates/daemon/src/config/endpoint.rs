@@ -1,12 +1,14 @@
 //! The keys that every vhost-user device has.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use super::spec::{Fields, group, on_off, socket_path, user};
+use super::spec::{Fields, duration_in, group, on_off, socket_path, user};
 use crate::socket::Access;
 
 /// vhost-user names a queue's notifiers with one byte.
 pub const MAX_VIRTQUEUES: u16 = 256;
+const DEFAULT_INTERRUPT_DELAY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -21,6 +23,7 @@ pub struct EndpointSpec {
     pub mode: Mode,
     pub access: Access,
     pub is_incoming: bool,
+    pub interrupt_delay: Duration,
 }
 
 impl EndpointSpec {
@@ -38,6 +41,9 @@ impl EndpointSpec {
             return Err("with mode=client, the socket's owner and mode are the VMM's to set".into());
         }
         let is_incoming = fields.take_with("incoming", on_off)?.unwrap_or(false);
+        let interrupt_delay = fields
+            .take_with("interrupt-delay", duration_in(Duration::ZERO..=Duration::from_secs(1)))?
+            .unwrap_or(DEFAULT_INTERRUPT_DELAY);
         let stem = |socket: &Path| {
             socket.file_stem().unwrap_or(socket.as_os_str()).to_string_lossy().into_owned()
         };
@@ -47,6 +53,7 @@ impl EndpointSpec {
             mode: mode.unwrap_or(Mode::Server),
             access,
             is_incoming,
+            interrupt_delay,
         }))
     }
 }

@@ -2,14 +2,23 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::spec::{CpuList, Fields, group, on_off, socket_path};
+use gangway_poll::Spin;
+
+use super::spec::{CpuList, Fields, duration_in, group, on_off, socket_path};
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct Settings {
     /// The CPUs to poll on, one thread each, like 2,4-7 [default: the last one]
     #[arg(long, value_name = "LIST")]
     poll_cpus: Option<CpuList>,
+    /// Poll a queue for at least this long after its last work [default: 200us]
+    #[arg(long, value_name = "TIME", value_parser = spin_time)]
+    spin: Option<Duration>,
+    /// And for up to this long, if its work comes with such pauses [default: 2ms]
+    #[arg(long, value_name = "TIME", value_parser = spin_time)]
+    max_spin: Option<Duration>,
     /// Listen here for the commands that talk to a running daemon
     #[arg(long, value_name = "SOCKET")]
     pub control: Option<PathBuf>,
@@ -32,6 +41,8 @@ impl Settings {
         Ok(Self {
             poll_cpus: fields
                 .take_with("poll-cpus", |text| text.parse::<CpuList>()?.if_online())?,
+            spin: fields.take_with("spin", spin_time)?,
+            max_spin: fields.take_with("max-spin", spin_time)?,
             control: fields.take_with("control", socket_path)?,
             control_group: fields.take_with("control-group", group)?,
             state: fields.take("state")?,
@@ -43,6 +54,8 @@ impl Settings {
     pub(super) fn or(self, other: Self) -> Self {
         Self {
             poll_cpus: self.poll_cpus.or(other.poll_cpus),
+            spin: self.spin.or(other.spin),
+            max_spin: self.max_spin.or(other.max_spin),
             control: self.control.or(other.control),
             control_group: self.control_group.or(other.control_group),
             state: self.state.or(other.state),
@@ -57,6 +70,13 @@ impl Settings {
         Ok(list.map_err(anyhow::Error::msg)?.map(|list| list.0).unwrap_or_default())
     }
 
+    /// The default of either key gives way to the other's value.
+    pub fn spin(&self) -> Spin {
+        let default = Spin::default();
+        let most = self.max_spin.unwrap_or(default.most.max(self.spin.unwrap_or_default()));
+        Spin { least: self.spin.unwrap_or(default.least).min(most), most }
+    }
+
     pub fn state_file(&self) -> Option<PathBuf> {
         let beside = |control: &PathBuf| {
             let mut path = control.clone();
@@ -65,6 +85,10 @@ impl Settings {
         };
         self.state.clone().or(self.control.as_ref().map(beside))
     }
+}
+
+fn spin_time(text: &str) -> Result<Duration, String> {
+    duration_in(Duration::ZERO..=Duration::from_secs(3600))(text)
 }
 
 fn metrics_address(text: &str) -> Result<SocketAddr, &'static str> {

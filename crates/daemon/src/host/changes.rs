@@ -56,7 +56,7 @@ impl Host {
         let at = position(&entries, name)?;
         entries[at].device = entries[at].device.with_changes(changes)?;
         self.save(&entries)?;
-        entries[at].controls.iter().for_each(|controls| controls.adjust(&entries[at].device.spec));
+        entries[at].controls.iter().for_each(|controls| controls.adjust(&entries[at].device));
         let description = entries[at].describe();
         info!("{name}: changed");
         self.publish(entries, |_| false);

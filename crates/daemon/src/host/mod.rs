@@ -223,6 +223,7 @@ impl Machinery {
     fn start(&mut self, device: &Device, store: Option<Store>) -> anyhow::Result<Controls> {
         let running = self.workshop.start(device, store)?;
         let controls = running.controls.clone();
+        controls.adjust(device);
         self.running.insert(device.name().to_owned(), running);
         Ok(controls)
     }

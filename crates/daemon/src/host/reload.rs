@@ -30,7 +30,7 @@ impl Host {
                 Some(Entry { controls: Ok(controls), device, .. })
                     if device.keys != before.device.keys =>
                 {
-                    controls.adjust(&device.spec);
+                    controls.adjust(device);
                     note("changed", name);
                 }
                 Some(Entry { controls: Ok(_), .. }) => {}

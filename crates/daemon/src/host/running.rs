@@ -37,8 +37,11 @@ impl Controls {
     }
 
     /// Takes over the keys that can change live.
-    pub(super) fn adjust(&self, spec: &Spec) {
-        match (self, spec) {
+    pub(super) fn adjust(&self, device: &Device) {
+        if let Some(endpoint) = device.endpoint() {
+            self.status().interrupt_delay.set(endpoint.interrupt_delay);
+        }
+        match (self, &device.spec) {
             (Self::Disk(disk), Spec::Blk(blk)) => {
                 disk.throttle.set(blk.options.iops, blk.options.bandwidth)
             }

@@ -51,9 +51,7 @@ impl RxQueue {
 
     pub(super) fn detach(&mut self, tally: &mut Tally) -> Option<Virtqueue> {
         self.flush(tally);
-        let mut ring = self.ring.queue.take()?;
-        ring.publish();
-        Some(ring)
+        self.ring.queue.take()
     }
 
     pub(super) fn flush(&mut self, tally: &mut Tally) {
@@ -106,7 +104,8 @@ impl RxQueue {
             need.add_time(coalescer.deadline());
         }
         if let Some(ring) = &mut self.ring.queue {
-            ring.publish();
+            ring.publish(now);
+            need.add_time(ring.interrupt_due());
         }
         need.buffers |= self.ring.waiting_frames() > 0;
     }

@@ -13,6 +13,8 @@ use crate::ingress::Source;
 
 /// Frames a turn.
 const BATCH: usize = 32;
+/// A frame this long is taken for a part of a stream.
+const BULK_LEN: usize = 1024;
 
 pub(super) struct TxQueue {
     pub(super) queue: Virtqueue,
@@ -20,8 +22,9 @@ pub(super) struct TxQueue {
     pub(super) source: Source,
 }
 
-impl Task for TxQueue {
-    fn turn(&mut self, cx: &mut Context<'_>) -> bool {
+impl TxQueue {
+    #[inline]
+    fn send_batch(&mut self, cx: &mut Context<'_>) -> bool {
         // An earlier turn may have left chains that it checked and did not take.
         if self.source.is_paused(cx.now)
             || self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0
@@ -54,10 +57,18 @@ impl Task for TxQueue {
             }
             taken += ingress.take_run(window, taken);
         }
+        self.queue.set_patient(window.chain(0).is_some_and(|it| it.readable.len() >= BULK_LEN));
         self.queue.ring.complete_read(taken);
         ingress.finish();
-        self.queue.publish();
         true
+    }
+}
+
+impl Task for TxQueue {
+    fn turn(&mut self, cx: &mut Context<'_>) -> bool {
+        let worked = self.send_batch(cx);
+        self.queue.publish(cx.now);
+        worked
     }
 
     fn park(&mut self) -> bool {
@@ -65,7 +76,7 @@ impl Task for TxQueue {
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.source.pause.alarm()
+        self.source.pause.alarm().into_iter().chain(self.queue.interrupt_due()).min()
     }
 
     fn unpark(&mut self) {

@@ -5,6 +5,7 @@ mod negotiation;
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Instant;
 
 use gangway_vring::{
     DirtyLog, GuestMemory, InflightLog, MemoryError, Queue, RingError, RingLayout,
@@ -14,6 +15,7 @@ use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 
 use crate::error::Refusal;
+use crate::moderation::Moderator;
 use crate::virtqueue::Notifier;
 use crate::{Device, Features, Virtqueue};
 
@@ -156,8 +158,9 @@ impl<'a> Session<'a> {
         let (call, error) = (setup.call.clone(), setup.error.clone());
         // Our predecessor may have died between a completion and its interrupt.
         call.iter().filter(|_| is_inherited).for_each(Notifier::signal);
+        let (moderator, broken) = (Moderator::new(setup.layout.size, Instant::now()), false);
         let queue =
-            Virtqueue { ring, is_inherited, index, kick, call, error, status, broken: false };
+            Virtqueue { ring, is_inherited, index, kick, call, error, status, moderator, broken };
         self.device.attach(queue, self.features);
         self.save_device_state();
         if index == 0 && self.protocol.contains(Protocol::CONFIG) {
@@ -174,6 +177,7 @@ impl<'a> Session<'a> {
         let setup = &mut self.queues[index];
         if std::mem::take(&mut setup.attached) {
             let mut queue = self.device.detach(index);
+            queue.finish();
             // Whoever serves the ring next looks at it first, and then relies on kicks.
             let _ = queue.ring.request_kick();
             queue.count_kicks();

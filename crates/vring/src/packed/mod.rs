@@ -179,25 +179,29 @@ impl PackedRing {
     }
 
     #[inline]
-    pub(crate) fn publish(&mut self) -> Option<bool> {
+    pub(crate) fn publish(&mut self) -> u32 {
         if self.unpublished.is_empty() {
-            return None;
+            return 0;
         }
-        let first = self.published_used;
-        let len = self.next_used.since(first, self.size);
-        self.store_batch(len);
+        let entries = self.next_used.since(self.published_used, self.size);
+        self.store_batch(entries);
         self.published_used = self.next_used;
-        // Either the driver sees the completions, or we see that it went to sleep.
-        fence(SeqCst);
+        // A hostile driver can make that two whole laps.
+        entries.max(1)
+    }
+
+    #[inline]
+    pub(crate) fn wants_interrupt(&self, entries: u32) -> bool {
         // SAFETY: `new` resolved this aligned word.
         let event = u32::from_le(unsafe { &*self.driver_event }.load(Relaxed));
-        Some(match event >> 16 & 3 {
+        match event >> 16 & 3 {
             VRING_PACKED_EVENT_FLAG_DISABLE => false,
             VRING_PACKED_EVENT_FLAG_DESC if self.event_index => {
-                Position::decode(event as u16).since(first, self.size) < len
+                let first = self.published_used.minus(entries, self.size);
+                Position::decode(event as u16).since(first, self.size) < entries
             }
             _ => true,
-        })
+        }
     }
 
     fn set_device_event(&self, flags: u32) {

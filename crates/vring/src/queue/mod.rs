@@ -3,6 +3,7 @@
 mod succession;
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use crate::dirty::Tracker;
 use crate::inflight::RecordId;
@@ -184,20 +185,41 @@ impl Queue {
         }
     }
 
-    /// Shows the driver the new completions, and returns whether it wants an interrupt for them.
+    /// Shows the driver the new completions, and returns how many entries of the ring they take.
     #[inline]
-    pub fn publish(&mut self) -> bool {
-        let published = match &mut self.ring {
+    pub fn publish(&mut self) -> u32 {
+        let entries = match &mut self.ring {
             Ring::Split(ring) => ring.publish(),
             Ring::Packed(ring) => ring.publish(),
         };
-        let Some(wants_interrupt) = published else { return false };
+        if entries == 0 {
+            return 0;
+        }
         let position = self.used_position();
         if let Some(journal) = &mut self.journal {
             journal.confirm(position);
         }
         self.mark_ring();
-        wants_interrupt
+        entries
+    }
+
+    /// Whether the driver, as of now, wants an interrupt for the last `entries` that were published.
+    #[inline]
+    pub fn wants_interrupt(&self, entries: u32) -> bool {
+        // Either the driver sees the completions, or we see that it went to sleep.
+        fence(SeqCst);
+        // It has taken all that is older than a lap.
+        match (&self.ring, entries.min(self.layout.size)) {
+            (_, 0) => false,
+            (Ring::Split(ring), entries) => ring.wants_interrupt(entries),
+            (Ring::Packed(ring), entries) => ring.wants_interrupt(entries),
+        }
+    }
+
+    /// Changes whenever a chain is taken.
+    #[inline]
+    pub fn taken(&self) -> u16 {
+        self.base() as u16
     }
 
     /// Tells the driver that we are polling.

@@ -139,20 +139,23 @@ impl SplitRing {
     }
 
     #[inline]
-    pub(crate) fn publish(&mut self) -> Option<bool> {
-        let (old, new) = (self.published_used, self.next_used);
-        if old == new {
-            return None;
+    pub(crate) fn publish(&mut self) -> u32 {
+        let entries = self.next_used.wrapping_sub(self.published_used);
+        if entries > 0 {
+            self.fields.set_used_index(self.next_used);
+            self.published_used = self.next_used;
         }
-        self.fields.set_used_index(new);
-        self.published_used = new;
-        // Either the driver sees the index, or we see that it went to sleep.
-        fence(Ordering::SeqCst);
-        Some(if self.event_index {
-            self.fields.used_event().wrapping_sub(old) < new.wrapping_sub(old)
+        entries.into()
+    }
+
+    #[inline]
+    pub(crate) fn wants_interrupt(&self, entries: u32) -> bool {
+        if self.event_index {
+            let first = self.published_used.wrapping_sub(entries as u16);
+            u32::from(self.fields.used_event().wrapping_sub(first)) < entries
         } else {
             u32::from(self.fields.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0
-        })
+        }
     }
 
     pub(crate) fn suppress_kicks(&mut self) {

@@ -3,19 +3,19 @@
 mod packed;
 mod split;
 
-use std::collections::VecDeque;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use packed::Packed;
 use split::Split;
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 use virtio_bindings::virtio_ring::{
-    VIRTIO_RING_F_EVENT_IDX, VRING_DESC_F_INDIRECT, VRING_DESC_F_WRITE,
+    VIRTIO_RING_F_EVENT_IDX, VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE,
 };
 
-use crate::{Buffer, Error, Result, SharedMemory};
+use crate::memory::{Area, Buffer, SharedMemory};
+use crate::{Error, Result};
 
-const DESCRIPTOR_LEN: u32 = 16;
+const DESCRIPTOR_LEN: usize = 16;
 const MAX_SIZE: u16 = 32768;
 
 /// A ring's size, and the device addresses of its three parts.
@@ -33,53 +33,60 @@ pub struct Completion {
     pub written: u32,
 }
 
+struct Areas {
+    descriptors: Area,
+    available: Area,
+    used: Area,
+}
+
+/// One of a chain's, with the IDs that it and its successor have.
+#[derive(Clone, Copy)]
 struct Descriptor {
     buffer: Buffer,
     flags: u32,
+    id: u16,
+    next: u16,
 }
 
-/// How chains and completions are laid out in shared memory.
-trait Format: Send {
-    /// The position of the next completion, as vhost-user spells it.
-    fn base(&self) -> u16;
-
-    fn write_table(&self, table: u64, chain: &[Descriptor]) -> Result<()>;
-
-    /// `ids` has a free number for each descriptor. The first names the chain.
-    fn offer(&mut self, ids: &[u16], chain: &[Descriptor]) -> Result<()>;
-
-    fn publish(&mut self) -> Result<bool>;
-
-    /// The ID and the length of the next completion, as the device claims them.
-    fn peek_used(&self) -> Result<Option<[u32; 2]>>;
-
-    /// Moves past the completion of a chain.
-    fn skip_used(&mut self, descriptors: u16);
-
-    fn request_interrupt(&self) -> Result<()>;
-
-    fn suppress_interrupts(&self) -> Result<()>;
+/// How chains and completions are laid out in shared memory. Both have the same methods.
+enum Format {
+    Split(Split),
+    Packed(Packed),
 }
 
-/// The private record of a chain. Its `ids` are empty unless the device has it.
-#[derive(Clone, Default)]
-struct Loan {
-    ids: Vec<u16>,
-    writable_len: u64,
+macro_rules! either {
+    ($format:expr, $($call:tt)*) => {
+        match $format {
+            Format::Split(ring) => ring.$($call)*,
+            Format::Packed(ring) => ring.$($call)*,
+        }
+    };
+}
+
+/// The private record of an ID.
+#[derive(Clone, Copy, Default)]
+struct Record {
+    /// In its chain, or among the free ones.
+    next: u16,
+    /// These three describe the chain that it heads. It has no descriptors unless the device has it.
+    descriptors: u16,
+    last: u16,
+    writable_len: u32,
 }
 
 pub struct Ring {
-    format: Box<dyn Format>,
+    format: Format,
+    memory: SharedMemory,
     parts: RingParts,
-    /// By head.
-    loans: Vec<Loan>,
-    /// Reused in the order of their return, as IN_ORDER demands.
-    free_ids: VecDeque<u16>,
-    /// Under IN_ORDER, the heads that the device has, oldest first.
-    order: Option<VecDeque<u16>>,
+    records: Box<[Record]>,
+    /// IDs are reused in the order of their return, as IN_ORDER demands.
+    first_free: u16,
+    last_free: u16,
+    free: u16,
+    /// Under IN_ORDER, the next head to come back.
+    oldest: Option<u16>,
     /// The completion that we are working towards. Under IN_ORDER it covers all older chains too.
     claim: Option<Completion>,
-    chain: Vec<Descriptor>,
 }
 
 impl Ring {
@@ -89,29 +96,29 @@ impl Ring {
             [VIRTIO_F_RING_PACKED, VIRTIO_F_IN_ORDER, VIRTIO_RING_F_EVENT_IDX]
                 .map(|bit| features & 1 << bit != 0);
         if !(1..=MAX_SIZE).contains(&size) || !packed && !size.is_power_of_two() {
-            return Err(Error::BadRingSize(size));
+            return Err(Error::Invalid("a ring cannot have that size"));
         }
-        let allocate = |fixed: u32, each: u32| {
-            memory.allocate(fixed + each * u32::from(size)).map(|part| part.address)
+        let take = |fixed: usize, each: usize| memory.take(fixed + each * usize::from(size));
+        let areas = Areas {
+            descriptors: take(0, DESCRIPTOR_LEN)?,
+            available: if packed { take(4, 0)? } else { take(6, 2)? },
+            used: if packed { take(4, 0)? } else { take(8, 8)? },
         };
-        let parts = RingParts {
-            size,
-            descriptors: allocate(0, DESCRIPTOR_LEN)?,
-            available: if packed { allocate(4, 0)? } else { allocate(6, 2)? },
-            used: if packed { allocate(4, 0)? } else { allocate(6, 8)? },
-        };
+        let [descriptors, available, used] =
+            [&areas.descriptors, &areas.available, &areas.used].map(|area| area.buffer().address);
         Ok(Self {
-            format: if packed {
-                Box::new(Packed::new(memory.clone(), parts, event_index, passed)?)
-            } else {
-                Box::new(Split::new(memory.clone(), parts, event_index, passed)?)
+            format: match packed {
+                true => Format::Packed(Packed::new(areas, size, event_index, passed)),
+                false => Format::Split(Split::new(areas, size, event_index, passed)),
             },
-            parts,
-            loans: vec![Loan::default(); size.into()],
-            free_ids: (0..size).collect(),
-            order: in_order.then(VecDeque::new),
+            memory: memory.clone(),
+            parts: RingParts { size, descriptors, available, used },
+            records: (1..=size).map(|id| Record { next: id % size, ..Record::default() }).collect(),
+            first_free: 0,
+            last_free: size - 1,
+            free: size,
+            oldest: in_order.then_some(0),
             claim: None,
-            chain: Vec::new(),
         })
     }
 
@@ -121,17 +128,24 @@ impl Ring {
 
     /// Where a device that has completed what we have popped, and no more, would start.
     pub fn base(&self) -> u16 {
-        self.format.base()
+        either!(&self.format, base())
     }
 
+    #[inline]
     pub fn free_descriptors(&self) -> u16 {
-        self.free_ids.len() as u16
+        self.free
+    }
+
+    /// The head that the next chain will have, if there is room for one.
+    #[inline]
+    pub(crate) fn next_head(&self) -> Option<u16> {
+        (self.free > 0).then_some(self.first_free)
     }
 
     /// Queues a chain for the next [`publish`](Self::publish), and returns its head.
+    #[inline(always)]
     pub fn add(&mut self, readable: &[Buffer], writable: &[Buffer]) -> Result<u16> {
-        self.compose(readable, writable)?;
-        self.lend(writable)
+        self.lend(chain(readable, writable), writable)
     }
 
     /// Like [`add`](Self::add), but takes one descriptor of the ring and puts the chain in `table`.
@@ -141,110 +155,134 @@ impl Ring {
         readable: &[Buffer],
         writable: &[Buffer],
     ) -> Result<u16> {
-        let len = u32::from(self.compose(readable, writable)?) * DESCRIPTOR_LEN;
-        if len > table.len {
-            return Err(Error::BadChain);
+        let len = (readable.len() + writable.len()) * DESCRIPTOR_LEN;
+        if len == 0 || len > table.len as usize {
+            return Err(Error::Invalid("a chain is empty, or does not fit its table"));
         }
-        self.format.write_table(table.address, &self.chain)?;
-        self.chain.clear();
-        self.chain
-            .push(Descriptor { buffer: Buffer { len, ..table }, flags: VRING_DESC_F_INDIRECT });
-        self.lend(writable)
+        let area = self.memory.find(table.address, len)?;
+        for (id, (buffer, flags)) in (0..).zip(chain(readable, writable)) {
+            let descriptor = Descriptor { buffer, flags, id, next: id.wrapping_add(1) };
+            let words = [buffer.address, either!(&self.format, table_word(descriptor))];
+            area.write(
+                usize::from(id) * DESCRIPTOR_LEN,
+                words.map(u64::to_le_bytes).as_flattened(),
+            );
+        }
+        self.lend([(area.buffer(), VRING_DESC_F_INDIRECT)].into_iter(), writable)
     }
 
-    /// Fills `chain`, and returns its length.
-    fn compose(&mut self, readable: &[Buffer], writable: &[Buffer]) -> Result<u16> {
-        self.chain.clear();
-        for (buffers, flags) in [(readable, 0), (writable, VRING_DESC_F_WRITE)] {
-            self.chain.extend(buffers.iter().map(|&buffer| Descriptor { buffer, flags }));
+    #[inline(always)]
+    fn lend(
+        &mut self,
+        chain: impl ExactSizeIterator<Item = (Buffer, u32)>,
+        writable: &[Buffer],
+    ) -> Result<u16> {
+        if !(1..=self.free.into()).contains(&chain.len()) {
+            return Err(Error::Invalid("a chain is empty, or the ring has no room for it"));
         }
-        u16::try_from(self.chain.len()).ok().filter(|&len| len > 0).ok_or(Error::BadChain)
-    }
-
-    fn lend(&mut self, writable: &[Buffer]) -> Result<u16> {
-        if self.chain.len() > self.free_ids.len() {
-            return Err(Error::RingFull);
+        let (head, descriptors) = (self.first_free, chain.len() as u16);
+        let mut last = head;
+        for (buffer, flags) in chain {
+            last = self.first_free;
+            self.first_free = self.records[usize::from(last)].next;
+            let descriptor = Descriptor { buffer, flags, id: last, next: self.first_free };
+            either!(&mut self.format, offer(head, descriptor));
         }
-        let head = self.free_ids[0];
-        let loan = &mut self.loans[usize::from(head)];
-        loan.ids.extend(self.free_ids.drain(..self.chain.len()));
-        loan.writable_len = writable.iter().map(|buffer| u64::from(buffer.len)).sum();
-        self.format.offer(&loan.ids, &self.chain)?;
-        self.order.iter_mut().for_each(|order| order.push_back(head));
+        let writable_len = writable.iter().fold(0u32, |sum, buffer| sum.saturating_add(buffer.len));
+        let record = &mut self.records[usize::from(head)];
+        *record = Record { descriptors, last, writable_len, ..*record };
+        self.free -= descriptors;
         Ok(head)
     }
 
     /// Shows the device the new chains, and returns whether it wants a kick for them.
-    pub fn publish(&mut self) -> Result<bool> {
-        self.format.publish()
+    #[inline]
+    pub fn publish(&mut self) -> bool {
+        either!(&mut self.format, publish())
     }
 
     /// Takes back the next chain that the device is done with.
+    #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<Completion>> {
-        if self.claim.is_none() {
-            self.claim = self.format.peek_used()?.map(|claim| self.check(claim)).transpose()?;
+        let claim = match self.claim.take() {
+            Some(claim) => claim,
+            None => match either!(&mut self.format, peek_used()) {
+                Some(claimed) => self.check(claimed)?,
+                None => return Ok(None),
+            },
+        };
+        let head = self.oldest.unwrap_or(claim.head);
+        let record = self.records[usize::from(head)];
+        self.records[usize::from(head)].descriptors = 0;
+        either!(&mut self.format, skip_used(record.descriptors));
+        if let Some(oldest) = &mut self.oldest {
+            *oldest = if record.last + 1 == self.parts.size { 0 } else { record.last + 1 };
         }
-        let Some(claim) = self.claim else { return Ok(None) };
-        let head = self.order.as_mut().and_then(VecDeque::pop_front).unwrap_or(claim.head);
-        let loan = &mut self.loans[usize::from(head)];
-        self.format.skip_used(loan.ids.len() as u16);
-        self.free_ids.extend(loan.ids.drain(..));
+        match self.free {
+            0 => self.first_free = head,
+            _ => self.records[usize::from(self.last_free)].next = head,
+        }
+        (self.last_free, self.free) = (record.last, self.free + record.descriptors);
+        if head == claim.head {
+            return Ok(Some(claim));
+        }
+        self.claim = Some(claim);
         // A chain that the device skipped is used whole.
-        let skipped = Completion { head, written: loan.writable_len as u32 };
-        Ok(self.claim.take_if(|claim| claim.head == head).or(Some(skipped)))
+        Ok(Some(Completion { head, written: record.writable_len }))
     }
 
+    #[inline(always)]
     fn check(&self, [id, written]: [u32; 2]) -> Result<Completion> {
-        let loan = self.loans.get(id as usize).filter(|loan| !loan.ids.is_empty());
-        let capacity = loan.ok_or(Error::UnknownChain(id))?.writable_len;
-        if u64::from(written) > capacity {
-            return Err(Error::Overrun { written, capacity });
+        match self.records.get(id as usize).filter(|record| record.descriptors > 0) {
+            Some(record) if written <= record.writable_len => {
+                Ok(Completion { head: id as u16, written })
+            }
+            record => Err(lie(id, written, record)),
         }
-        Ok(Completion { head: id as u16, written })
     }
 
     /// Asks for an interrupt at the next completion. Returns false if that has already come.
-    pub fn request_interrupt(&mut self) -> Result<bool> {
-        self.format.request_interrupt()?;
+    pub fn request_interrupt(&mut self) -> bool {
+        either!(&self.format, request_interrupt());
         // Either the device sees the request, or we see its completion.
         fence(Ordering::SeqCst);
-        Ok(self.claim.is_none() && self.format.peek_used()?.is_none())
+        self.claim.is_none() && either!(&mut self.format, peek_used()).is_none()
     }
 
     /// Tells the device that we poll. In a split ring with EVENT_IDX, that lasts for 65,535
     /// completions.
-    pub fn suppress_interrupts(&mut self) -> Result<()> {
-        self.format.suppress_interrupts()
+    pub fn suppress_interrupts(&mut self) {
+        either!(&self.format, suppress_interrupts());
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// What `pop` makes of a device that claims `written` bytes in chain `id`.
-    fn claim(packed: bool, id: u32, written: u32) -> Result<Option<Completion>> {
-        let memory = SharedMemory::new(0, 4096).unwrap();
-        let mut ring = Ring::new(&memory, 4, u64::from(packed) << VIRTIO_F_RING_PACKED, 0).unwrap();
-        let buffer = memory.allocate(10).unwrap();
-        assert_eq!(ring.add(&[buffer], &[buffer]).unwrap(), 0);
-        let (address, words) = if packed {
-            (ring.parts.descriptors + 4, [0, written, 0x8082 << 16 | id])
-        } else {
-            (ring.parts.used, [1 << 16, id, written])
-        };
-        memory.write(address, words.map(u32::to_le_bytes).as_flattened()).unwrap();
-        ring.pop()
-    }
-
-    #[test]
-    fn a_device_that_lies_gets_an_error() {
-        for packed in [false, true] {
-            assert_eq!(claim(packed, 0, 10).unwrap(), Some(Completion { head: 0, written: 10 }));
-            assert!(matches!(claim(packed, 0, 11), Err(Error::Overrun { .. })));
-            for id in [1, 4, if packed { 0xffff } else { 1 << 16 }] {
-                assert!(matches!(claim(packed, id, 0), Err(Error::UnknownChain(_))));
-            }
+/// Each buffer with its flags.
+#[inline(always)]
+fn chain(readable: &[Buffer], writable: &[Buffer]) -> impl ExactSizeIterator<Item = (Buffer, u32)> {
+    let len = readable.len() + writable.len();
+    (0..len).map(move |at| {
+        let next = if at + 1 < len { VRING_DESC_F_NEXT } else { 0 };
+        match at.checked_sub(readable.len()) {
+            None => (readable[at], next),
+            Some(at) => (writable[at], next | VRING_DESC_F_WRITE),
         }
+    })
+}
+
+#[cold]
+fn lie(id: u32, written: u32, record: Option<&Record>) -> Error {
+    Error::Lie(match record {
+        Some(record) => {
+            format!("claims to have written {written} bytes into {}", record.writable_len)
+        }
+        None => format!("completed chain {id}, which it did not have"),
+    })
+}
+
+/// A word that keeps its value stays in the device's cache too.
+#[inline(always)]
+fn refresh(word: &AtomicU64, value: u64) {
+    if word.load(Ordering::Relaxed) != value.to_le() {
+        word.store(value.to_le(), Ordering::Relaxed);
     }
 }

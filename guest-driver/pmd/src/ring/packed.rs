@@ -1,146 +1,133 @@
 //! The driver's side of a packed ring (virtio 1.2, section 2.8).
 
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use virtio_bindings::virtio_ring::{
     VRING_DESC_F_NEXT, VRING_DESC_F_WRITE, VRING_PACKED_DESC_F_AVAIL, VRING_PACKED_DESC_F_USED,
     VRING_PACKED_EVENT_FLAG_DESC, VRING_PACKED_EVENT_FLAG_DISABLE, VRING_PACKED_EVENT_FLAG_ENABLE,
 };
 
-use super::{DESCRIPTOR_LEN, Descriptor, Format, RingParts};
-use crate::{Buffer, Result, SharedMemory};
+use super::{Areas, Descriptor};
 
-const AVAILABLE: u16 = 1 << VRING_PACKED_DESC_F_AVAIL;
-const USED: u16 = 1 << VRING_PACKED_DESC_F_USED;
-/// Offsets in a descriptor.
-const LEN: u64 = 8;
-const FLAGS: u64 = 14;
-/// The offset of the flags in an event suppression area. The position comes before them.
-const EVENT_FLAGS: u64 = 2;
+const AVAILABLE: u32 = 1 << VRING_PACKED_DESC_F_AVAIL;
+const USED: u32 = 1 << VRING_PACKED_DESC_F_USED;
 
-/// Positions count descriptors from the ring's birth, and never wrap.
+#[derive(Clone, Copy)]
+struct Position {
+    slot: u16,
+    /// The flags that mark a descriptor as used in this lap.
+    lap: u32,
+}
+
+impl Position {
+    /// `count` is at most `size`.
+    #[inline]
+    fn plus(self, count: u16, size: u16) -> Self {
+        match (self.slot + count).checked_sub(size) {
+            Some(slot) => Self { slot, lap: self.lap ^ (AVAILABLE | USED) },
+            None => Self { slot: self.slot + count, ..self },
+        }
+    }
+}
+
 pub(super) struct Packed {
-    memory: SharedMemory,
-    parts: RingParts,
+    areas: Areas,
+    size: u16,
     event_index: bool,
-    next_available: u64,
-    next_used: u64,
-    /// The position and flags of the first new descriptor, which hides the others from the device.
-    unpublished: Option<(u64, u16)>,
+    next_available: Position,
+    next_used: Position,
+    /// The second half of the first new descriptor, which hides the others from the device.
+    unpublished: Option<(Position, u64)>,
 }
 
 impl Packed {
-    pub(super) fn new(
-        memory: SharedMemory,
-        parts: RingParts,
-        event_index: bool,
-        base: u16,
-    ) -> Result<Self> {
-        let (size, base) = (u64::from(parts.size), u64::from(base));
-        let ring = Self {
-            memory,
-            parts,
+    pub(super) fn new(areas: Areas, size: u16, event_index: bool, passed: u16) -> Self {
+        let start = (0..passed).fold(Position { slot: 0, lap: AVAILABLE | USED }, |past, _| {
+            entry(&areas, past)[1].store(second_half(0, 0, past.lap).to_le(), Relaxed);
+            past.plus(1, size)
+        });
+        Self {
+            areas,
+            size,
             event_index,
-            next_available: base,
-            next_used: base,
+            next_available: start,
+            next_used: start,
             unpublished: None,
-        };
-        for past in base.saturating_sub(size)..base {
-            ring.memory.store(ring.entry(past) + FLAGS, ring.used_flags(past))?;
         }
-        Ok(ring)
     }
 
-    fn slot(&self, position: u64) -> u16 {
-        (position % u64::from(self.parts.size)) as u16
+    pub(super) fn base(&self) -> u16 {
+        self.next_used.slot | u16::from(self.next_used.lap != 0) << 15
     }
 
-    fn wrap_counter(&self, position: u64) -> bool {
-        (position / u64::from(self.parts.size)).is_multiple_of(2)
+    pub(super) fn table_word(&self, Descriptor { buffer, flags, .. }: Descriptor) -> u64 {
+        second_half(buffer.len, 0, flags & !VRING_DESC_F_NEXT)
     }
 
-    fn entry(&self, position: u64) -> u64 {
-        self.parts.descriptors + u64::from(self.slot(position)) * u64::from(DESCRIPTOR_LEN)
+    #[inline(always)]
+    pub(super) fn offer(&mut self, head: u16, Descriptor { buffer, flags, .. }: Descriptor) {
+        let position = self.next_available;
+        // Only the last descriptor's ID counts.
+        let id = if flags & VRING_DESC_F_NEXT == 0 { head } else { u16::MAX };
+        let rest = second_half(buffer.len, id, flags | position.lap ^ USED);
+        let entry = entry(&self.areas, position);
+        entry[0].store(buffer.address.to_le(), Relaxed);
+        match self.unpublished {
+            Some(_) => entry[1].store(rest.to_le(), Release),
+            None => self.unpublished = Some((position, rest)),
+        }
+        self.next_available = position.plus(1, self.size);
     }
 
-    fn used_flags(&self, position: u64) -> u16 {
-        if self.wrap_counter(position) { AVAILABLE | USED } else { 0 }
+    #[inline]
+    pub(super) fn publish(&mut self) -> bool {
+        let Some((position, rest)) = self.unpublished.take() else { return false };
+        entry(&self.areas, position)[1].store(rest.to_le(), Release);
+        // Either the device sees the chains, or we see that it went to sleep.
+        fence(SeqCst);
+        let wish = u32::from_le(self.areas.used.words::<AtomicU32>()[0].load(Relaxed));
+        wish >> 16 != VRING_PACKED_EVENT_FLAG_DISABLE
     }
 
-    fn write_all_but_flags(&self, entry: u64, buffer: Buffer, id: u16) -> Result<()> {
-        let words = [buffer.address, u64::from(buffer.len) | u64::from(id) << 32];
-        self.memory.write(entry, &words.map(u64::to_le_bytes).as_flattened()[..FLAGS as usize])
+    /// The ID and the length of the next completion, as the device claims them.
+    #[inline(always)]
+    pub(super) fn peek_used(&mut self) -> Option<[u32; 2]> {
+        let word = u64::from_le(entry(&self.areas, self.next_used)[1].load(Acquire));
+        let flags = (word >> 48) as u32;
+        let written = if flags & VRING_DESC_F_WRITE != 0 { word as u32 } else { 0 };
+        (flags & (AVAILABLE | USED) == self.next_used.lap)
+            .then_some([((word >> 32) as u16).into(), written])
     }
 
-    fn set_event_flags(&self, flags: u32) -> Result<()> {
-        self.memory.store(self.parts.available + EVENT_FLAGS, flags as u16)
+    #[inline]
+    pub(super) fn skip_used(&mut self, descriptors: u16) {
+        self.next_used = self.next_used.plus(descriptors, self.size);
+    }
+
+    pub(super) fn request_interrupt(&self) {
+        self.set_event(match self.event_index {
+            true => VRING_PACKED_EVENT_FLAG_DESC,
+            false => VRING_PACKED_EVENT_FLAG_ENABLE,
+        });
+    }
+
+    pub(super) fn suppress_interrupts(&self) {
+        self.set_event(VRING_PACKED_EVENT_FLAG_DISABLE);
+    }
+
+    fn set_event(&self, flags: u32) {
+        let event = flags << 16 | u32::from(self.base());
+        self.areas.available.words::<AtomicU32>()[0].store(event.to_le(), Release);
     }
 }
 
-impl Format for Packed {
-    fn base(&self) -> u16 {
-        self.slot(self.next_used) | u16::from(self.wrap_counter(self.next_used)) << 15
-    }
+#[inline]
+fn entry(areas: &Areas, position: Position) -> &[AtomicU64; 2] {
+    &areas.descriptors.words().as_chunks().0[usize::from(position.slot)]
+}
 
-    fn write_table(&self, table: u64, chain: &[Descriptor]) -> Result<()> {
-        for (entry, descriptor) in (table..).step_by(DESCRIPTOR_LEN as usize).zip(chain) {
-            self.write_all_but_flags(entry, descriptor.buffer, 0)?;
-            self.memory.write(entry + FLAGS, &(descriptor.flags as u16).to_le_bytes())?;
-        }
-        Ok(())
-    }
-
-    fn offer(&mut self, ids: &[u16], chain: &[Descriptor]) -> Result<()> {
-        for (left, descriptor) in (0..chain.len()).rev().zip(chain) {
-            let position = self.next_available;
-            // Only the last descriptor's ID counts.
-            let (id, next) = if left == 0 { (ids[0], 0) } else { (u16::MAX, VRING_DESC_F_NEXT) };
-            let flags = (descriptor.flags | next) as u16 | self.used_flags(position) ^ USED;
-            self.write_all_but_flags(self.entry(position), descriptor.buffer, id)?;
-            match self.unpublished {
-                Some(_) => self.memory.store(self.entry(position) + FLAGS, flags)?,
-                None => self.unpublished = Some((position, flags)),
-            }
-            self.next_available += 1;
-        }
-        Ok(())
-    }
-
-    fn publish(&mut self) -> Result<bool> {
-        let Some((position, flags)) = self.unpublished.take() else { return Ok(false) };
-        self.memory.store(self.entry(position) + FLAGS, flags)?;
-        // Either the device sees the chains, or we see that it went to sleep.
-        fence(Ordering::SeqCst);
-        let wish = self.memory.load(self.parts.used + EVENT_FLAGS)?;
-        Ok(u32::from(wish) != VRING_PACKED_EVENT_FLAG_DISABLE)
-    }
-
-    fn peek_used(&self) -> Result<Option<[u32; 2]>> {
-        let entry = self.entry(self.next_used);
-        let flags = self.memory.load(entry + FLAGS)?;
-        if flags & (AVAILABLE | USED) != self.used_flags(self.next_used) {
-            return Ok(None);
-        }
-        let mut word = [0; 8];
-        self.memory.read(entry + LEN, &mut word)?;
-        let word = u64::from_le_bytes(word);
-        let written = if u32::from(flags) & VRING_DESC_F_WRITE != 0 { word as u32 } else { 0 };
-        Ok(Some([((word >> 32) as u16).into(), written]))
-    }
-
-    fn skip_used(&mut self, descriptors: u16) {
-        self.next_used += u64::from(descriptors);
-    }
-
-    fn request_interrupt(&self) -> Result<()> {
-        if !self.event_index {
-            return self.set_event_flags(VRING_PACKED_EVENT_FLAG_ENABLE);
-        }
-        self.memory.store(self.parts.available, self.base())?;
-        self.set_event_flags(VRING_PACKED_EVENT_FLAG_DESC)
-    }
-
-    fn suppress_interrupts(&self) -> Result<()> {
-        self.set_event_flags(VRING_PACKED_EVENT_FLAG_DISABLE)
-    }
+#[inline]
+fn second_half(len: u32, id: u16, flags: u32) -> u64 {
+    u64::from(len) | u64::from(id) << 32 | u64::from(flags) << 48
 }

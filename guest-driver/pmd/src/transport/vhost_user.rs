@@ -1,5 +1,6 @@
 //! Reaches a device over a vhost-user socket, in the place of a VMM.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,11 +9,14 @@ use vhost::vhost_user::{
     Frontend, VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures,
 };
 use vhost::{VhostBackend, VringConfigData};
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_config::{VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_VERSION_1};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use vmm_sys_util::poll::PollContext;
 
-use crate::{Completion, Error, Result, Ring, SharedMemory};
+use super::{Device, Transport, Wishes};
+use crate::memory::SharedMemory;
+use crate::ring::{Completion, Ring};
+use crate::{Error, Result};
 
 const MAX_QUEUES: u64 = 256;
 
@@ -26,10 +30,13 @@ pub struct Connection {
 impl Connection {
     /// Connects, negotiates exactly the given feature bits, and shares `memory`.
     pub fn open(socket: &Path, features: &[u32], memory: &SharedMemory) -> Result<Self> {
-        let always = 1 << VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-        let wanted = features.iter().fold(always, |wanted, bit| wanted | 1 << bit);
-        let frontend = Frontend::connect(socket, MAX_QUEUES)?;
-        let mut connection = Self { frontend, memory: memory.clone(), features: wanted };
+        let wanted = features.iter().fold(1 << VIRTIO_F_VERSION_1, |wanted, bit| wanted | 1 << bit);
+        Self::with(Frontend::connect(socket, MAX_QUEUES)?, wanted, memory)
+    }
+
+    fn with(frontend: Frontend, features: u64, memory: &SharedMemory) -> Result<Self> {
+        let features = features | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+        let mut connection = Self { frontend, memory: memory.clone(), features };
         connection.negotiate().map(|()| connection)
     }
 
@@ -56,7 +63,7 @@ impl Connection {
         // From here on, each call returns only once the device has acted on it.
         frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
         frontend.set_features(wanted)?;
-        frontend.set_mem_table(&[self.memory.describe()?])?;
+        frontend.set_mem_table(&[self.memory.describe()])?;
         Ok(())
     }
 
@@ -113,7 +120,7 @@ pub struct Queue {
 impl Queue {
     /// Shows the device the new chains, with a kick if it wants one.
     pub fn notify(&mut self) -> Result<()> {
-        if self.ring.publish()? { self.kick() } else { Ok(()) }
+        if self.ring.publish() { self.kick() } else { Ok(()) }
     }
 
     pub fn kick(&self) -> Result<()> {
@@ -127,7 +134,7 @@ impl Queue {
             if let Some(completion) = self.ring.pop()? {
                 return Ok(Some(completion));
             }
-            if self.ring.request_interrupt()? && !await_signal(&self.call, timeout)? {
+            if self.ring.request_interrupt() && !await_signal(&self.call, timeout)? {
                 return Ok(None);
             }
         }
@@ -136,6 +143,55 @@ impl Queue {
     /// Waits for the device to report that it has given up on this queue.
     pub fn wait_for_error(&self, timeout: Duration) -> Result<bool> {
         await_signal(&self.error, timeout)
+    }
+}
+
+struct Socket {
+    connection: Connection,
+    /// By queue.
+    kicks: BTreeMap<u16, EventFd>,
+}
+
+pub(super) fn open(socket: &Path, wishes: &Wishes, memory: SharedMemory) -> Result<Device> {
+    let frontend = Frontend::connect(socket, MAX_QUEUES)?;
+    // To some back ends, this one means an IOMMU.
+    let features = wishes.choose(frontend.get_features()? & !(1 << VIRTIO_F_ACCESS_PLATFORM))?;
+    let connection = Connection::with(frontend, features, &memory)?;
+    Ok(Device {
+        transport: Box::new(Socket { connection, kicks: BTreeMap::new() }),
+        memory,
+        features,
+    })
+}
+
+impl Transport for Socket {
+    fn config(&mut self, offset: u32, field: &mut [u8]) -> Result<bool> {
+        let protocol = self.connection.frontend.get_protocol_features()?;
+        if !protocol.contains(VhostUserProtocolFeatures::CONFIG) {
+            return Ok(false);
+        }
+        let space = self.connection.config(offset + field.len() as u32)?;
+        let bytes = space.get(offset as usize..).filter(|bytes| bytes.len() == field.len());
+        field.copy_from_slice(bytes.ok_or(Error::Lie("sent a short configuration".into()))?);
+        Ok(true)
+    }
+
+    fn add_queue(&mut self, index: u16, size: u16) -> Result<Ring> {
+        if index > 1 && self.connection.frontend.get_queue_num()? <= index.into() {
+            return Err(Error::TooFewQueues);
+        }
+        let Queue { mut ring, kick, .. } = self.connection.add_queue(index.into(), size, 0)?;
+        ring.suppress_interrupts();
+        self.kicks.insert(index, kick);
+        Ok(ring)
+    }
+
+    fn start(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn kick(&self, index: u16) -> Result<()> {
+        Ok(self.kicks[&index].write(1)?)
     }
 }
 

@@ -1,0 +1,150 @@
+//! UDP echo through the guest library, beside DPDK's virtio-user. The daemon is the back end of both.
+//!
+//! One thread has two ports, and each answers whatever it gets. So a datagram goes back and forth for
+//! ever, and with one under way the rate gives the latency.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
+use std::thread::sleep;
+use std::time::Instant;
+
+use gangway_pmd::{Address, Association, Esp, Host, Link, MAX_FRAME_LEN, Port, Stack};
+
+use crate::huge_pages::HugePages;
+use crate::net::{PACKED, PACKED_IN_ORDER, SPLIT_IN_ORDER, million_a_second, start_client};
+use crate::rounds::{Contender, compare};
+use crate::{Bench, MEASURE, WARM_UP};
+
+const HEADERS_LEN: usize = 42;
+const BURST: usize = 32;
+const HONEST: &str = "the daemon is honest";
+
+/// `under_way` is 1, or a multiple of two bursts.
+pub fn udp_echo(bench: &Bench, frame_len: usize, under_way: usize) -> String {
+    let _pages = HugePages::reserve();
+    let contender = |name: String, client: Box<dyn Fn(&Path) -> f64>| {
+        Contender::new(name, move || {
+            let directory = tempfile::tempdir().expect("no temporary directory");
+            let ports = "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01";
+            let _daemon = bench.start_daemon(directory.path(), ports);
+            let million_echoes = client(directory.path());
+            if under_way == 1 { 2.0 / million_echoes } else { million_echoes }
+        })
+    };
+    let ours = |name: &str, client: fn([Port; 2], usize, usize) -> f64| {
+        contender(
+            name.into(),
+            Box::new(move |directory| client(open(directory), frame_len, under_way)),
+        )
+    };
+    let dpdk = |ring: &'static str| {
+        let client = move |directory: &Path| {
+            let mut client =
+                start_client(bench, directory, &["a.sock", "b.sock"], frame_len, ring, "loop");
+            sleep(WARM_UP);
+            client.echo(under_way);
+            million_a_second(|| client.received())
+        };
+        contender(format!("DPDK, {ring}"), Box::new(client))
+    };
+    let contenders = [
+        ours("library, frames", frames),
+        dpdk(SPLIT_IN_ORDER),
+        dpdk(PACKED),
+        dpdk(PACKED_IN_ORDER),
+        ours("library, frames in ESP", |ports, len, count| frames(protect(ports), len, count)),
+        ours("library, sockets", sockets),
+        ours("library, sockets in ESP", |ports, len, count| sockets(protect(ports), len, count)),
+    ];
+    compare(if under_way == 1 { "µs a round trip" } else { "Mpps" }, &contenders)
+}
+
+fn open(directory: &Path) -> [Port; 2] {
+    ["a.sock", "b.sock"].map(|socket| {
+        Port::open(&Address::Socket(directory.join(socket)), 1).expect(HONEST).remove(0)
+    })
+}
+
+fn host(side: usize) -> Host {
+    let address = Ipv4Addr::new(192, 0, 2, 1 + side as u8);
+    Host { mac: [2, 0, 0, 0, 1, side as u8], address, prefix_len: 24, gateway: None }
+}
+
+fn protect(ports: [Port; 2]) -> [Esp<Port>; 2] {
+    let key =
+        |side: usize| Association::new(256 + side as u32, &[side as u8; 20]).expect("it is a key");
+    let mut ends = ports.map(Esp::new);
+    for (side, end) in ends.iter_mut().enumerate() {
+        end.set_peer(host(1 - side).address, key(side), key(1 - side)).expect("the SPIs differ");
+    }
+    ends
+}
+
+/// Repeats `turn`, which returns how many datagrams it has echoed. Returns millions a second.
+fn rate(mut turn: impl FnMut() -> usize) -> f64 {
+    let [_, rate] = [WARM_UP, MEASURE].map(|period| {
+        let (start, mut count) = (Instant::now(), 0);
+        while start.elapsed() < period {
+            count += (0..1000).map(|_| turn()).sum::<usize>();
+        }
+        count as f64 / start.elapsed().as_secs_f64() / 1e6
+    });
+    assert!(rate > 0.0, "no datagrams are getting through");
+    rate
+}
+
+/// What testpmd's `5tswap` does.
+fn frames(mut links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 {
+    for side in (0..under_way).map(|number| number % 2) {
+        let (from, to, mut frame) = (host(side), host(1 - side), Vec::new());
+        let headers = etherparse::PacketBuilder::ethernet2(from.mac, to.mac).ipv4(
+            from.address.octets(),
+            to.address.octets(),
+            64,
+        );
+        headers.udp(7, 7).write(&mut frame, &vec![0; frame_len - HEADERS_LEN]).expect("it fits");
+        assert!(links[side].send(&frame).expect(HONEST));
+    }
+    let mut frame = [0; MAX_FRAME_LEN];
+    rate(|| {
+        let mut count = 0;
+        for link in &mut links {
+            for _ in 0..BURST {
+                let Some(len) = link.receive(&mut frame).expect(HONEST) else { break };
+                for (start, width) in [(0, 6), (26, 4), (34, 2)] {
+                    let (first, second) = frame[start..].split_at_mut(width);
+                    first.swap_with_slice(&mut second[..width]);
+                }
+                count += usize::from(link.send(&frame[..len]).expect(HONEST));
+            }
+            link.flush().expect(HONEST);
+        }
+        count
+    })
+}
+
+fn sockets(links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 {
+    let mut sides = 0..;
+    let mut ends = links.map(|link| {
+        let mut stack = Stack::new(link, host(sides.next().unwrap_or(0))).expect("that is a host");
+        (stack.bind(7).expect("that is a port"), stack)
+    });
+    let mut datagram = vec![0; frame_len - HEADERS_LEN];
+    for side in (0..under_way).map(|number| number % 2) {
+        let (socket, stack) = &mut ends[side];
+        stack
+            .send_to(socket, &datagram, SocketAddrV4::new(host(1 - side).address, 7))
+            .expect("there is room");
+    }
+    rate(|| {
+        let mut count = 0;
+        for (socket, stack) in &mut ends {
+            stack.poll().expect(HONEST);
+            while let Ok((bytes, peer)) = stack.receive_from(socket) {
+                datagram.copy_from_slice(bytes);
+                count += usize::from(stack.send_to(socket, &datagram, peer).is_ok());
+            }
+        }
+        count
+    })
+}
