@@ -1,17 +1,18 @@
 //! Interrupt moderation, and a stock guest that polls. How much either saves is a benchmark's to say.
 
+use std::fs;
 use std::io::{Read, Write};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gangway_rig::{Guest, GuestConfig, HOST_V4, Network, serve_once, wait_until};
-use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN};
 use virtio_bindings::virtio_config::VIRTIO_F_RING_PACKED;
 
 use crate::support::*;
 
 /// A guest that is denied its CPU for a while must not send the daemon to sleep.
-const ALWAYS_POLL: &str = "--spin 1min";
+pub const ALWAYS_POLL: &str = "--spin 1min";
 
 /// The interrupts that a new queue gets at once, before its first hold.
 const WATCH: u64 = 32;
@@ -23,6 +24,37 @@ fn pass_the_watch(mut exchange: impl FnMut(u64)) {
         sleep(PACE);
         exchange(count);
     }
+}
+
+#[test]
+fn a_poller_sleeps_behind_a_backlog_and_still_needs_no_kick() {
+    let store = FakeStore::new(image());
+    let (path, cpu) = (store.path(), gangway_rig::usable_cpus()[0]);
+    let host = Host::start(&format!(
+        "--blk socket=disk.sock,path={} --poll-cpus {cpu} --spin 5s",
+        path.display()
+    ));
+    let poller = host.threads_named(&format!("poller-{cpu}")).remove(0);
+    let status = || fs::read_to_string(poller.join("status")).unwrap();
+    let sleeps = || {
+        let count = |line: &str| line.strip_prefix("voluntary_ctxt_switches:")?.trim().parse().ok();
+        status().lines().find_map(count).unwrap()
+    };
+    // Until then, the poller spins for the switches.
+    sleep(Duration::from_secs(5));
+    wait_until("all is parked", || status().contains("S (sleeping)"));
+
+    let (mut disk, stall) = (Disk::connect(&host, "disk.sock"), store.stall());
+    let (data, serial) = disk.data.split_at(1 << 20);
+    disk.submit(VIRTIO_BLK_T_IN, 4096, &[], &[data]);
+    stall.wait_for_a_call();
+    let before: u64 = sleeps();
+    wait_until("the poller sleeps", || sleeps() > before + 20);
+    let kicks = host.counter("disk", "kicks");
+    assert_eq!(disk.request(VIRTIO_BLK_T_GET_ID, 0, &[], &[serial.split_at(20).0]).0, OK);
+    assert_eq!(host.counter("disk", "kicks"), kicks);
+    drop(stall);
+    assert_eq!(disk.finish(), (OK, data.len + 1));
 }
 
 #[test]

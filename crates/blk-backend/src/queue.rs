@@ -21,6 +21,8 @@ use crate::{Disk, Store, Tally};
 const BATCH: usize = 16;
 /// A turn makes no more calls once they have come to this many bytes.
 const TURN_BYTES: usize = 1 << 20;
+/// With this many bytes to read or write, a store has enough to do until its next completion.
+const BACKLOG: u64 = 1 << 20;
 
 pub(crate) struct RequestQueue {
     pub(crate) queue: Virtqueue,
@@ -30,6 +32,8 @@ pub(crate) struct RequestQueue {
     /// The transfers whose jobs can go on, and those that wait for the waker.
     ready: VecDeque<Box<Transfer>>,
     waiting: VecDeque<Box<Transfer>>,
+    /// Of the requests that have a call under way.
+    bytes_with_store: u64,
     waker: Option<Waker>,
     pause: Pause,
     winding_down: bool,
@@ -45,6 +49,7 @@ impl RequestQueue {
             slots: Slots::new(Arc::clone(&disk.slots)),
             ready: VecDeque::new(),
             waiting: VecDeque::new(),
+            bytes_with_store: 0,
             waker: None,
             pause: Pause::new(&disk.throttle, Instant::now()),
             winding_down: false,
@@ -135,6 +140,7 @@ impl RequestQueue {
                 }
                 Next::Submit(call, start) => {
                     bytes += weight(call, start);
+                    self.bytes_with_store += work.payload_len();
                     cx.submit(transfer, call, start);
                 }
                 Next::Wait => self.waiting.push_back(transfer),
@@ -219,6 +225,10 @@ impl Task for RequestQueue {
         worked
     }
 
+    fn is_backlogged(&self) -> bool {
+        self.bytes_with_store >= BACKLOG
+    }
+
     fn park(&mut self) -> bool {
         self.slots.trim();
         // With no room, it is a completion or the alarm that we wait for.
@@ -243,7 +253,9 @@ impl Task for RequestQueue {
     #[inline]
     fn transferred(&mut self, mut transfer: Box<Transfer>, result: Result<usize, Errno>) {
         if let Store::Image(image) = &self.disk.store {
-            self.slots.all[transfer.tag].job.record(result, &mut transfer, image, &mut self.tally);
+            let Slot { work, job, .. } = &mut self.slots.all[transfer.tag];
+            self.bytes_with_store -= work.payload_len();
+            job.record(result, &mut transfer, image, &mut self.tally);
         }
         self.ready.push_back(transfer);
     }

@@ -47,6 +47,12 @@ pub(crate) struct Work {
 }
 
 impl Work {
+    /// The bytes that go to or from the guest.
+    #[inline]
+    pub(crate) fn payload_len(&self) -> u64 {
+        if matches!(self.kind, Kind::Read | Kind::Write) { self.len() } else { 0 }
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> u64 {
         self.bytes.end - self.bytes.start

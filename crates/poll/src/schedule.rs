@@ -10,6 +10,11 @@ use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::{Context, Spin, Task};
 
+/// The longest that a backlogged task goes without a turn.
+const DOZE: Duration = Duration::from_millis(2);
+/// Until then it is polled, since a driver answers completions with new requests.
+const REFILL: Duration = Duration::from_micros(50);
+
 pub(crate) type Recipient = Box<dyn FnOnce(Box<dyn Task>) + Send>;
 
 struct Slot {
@@ -91,11 +96,18 @@ impl Schedule {
 
     /// How long the poller may sleep. `None` is until something happens.
     #[inline]
-    pub(crate) fn idle_time(&self) -> Option<Duration> {
-        if !self.active.is_empty() {
-            return Some(Duration::ZERO);
+    pub(crate) fn idle_time(&self, last_round: Instant) -> Option<Duration> {
+        let mut first = self.alarms.first().map(|(alarm, _)| *alarm);
+        for slot in self.active.iter().map(|&key| &self.slots[key]) {
+            match &slot.task {
+                Some(task) if task.is_backlogged() && last_round >= slot.last_work + REFILL => {
+                    first =
+                        [first, task.alarm(), Some(last_round + DOZE)].into_iter().flatten().min();
+                }
+                _ => return Some(Duration::ZERO),
+            }
         }
-        self.alarms.first().map(|(alarm, _)| alarm.saturating_duration_since(Instant::now()))
+        first.map(|alarm| alarm.saturating_duration_since(Instant::now()))
     }
 
     /// Runs `action` on a task, with the rest of the poller as its context.

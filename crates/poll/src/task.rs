@@ -18,6 +18,12 @@ pub trait Task: Any + Send {
     /// Does a bounded amount of work, and returns whether there was any.
     fn turn(&mut self, cx: &mut Context<'_>) -> bool;
 
+    /// Whether it waits for so much I/O that new work would only queue behind that. While all active
+    /// tasks do, the poller sleeps until a completion, and asks for no kick.
+    fn is_backlogged(&self) -> bool {
+        false
+    }
+
     /// Arranges to be notified of new work, then looks once more. Returns whether the task may be
     /// parked.
     fn park(&mut self) -> bool;
