@@ -10,7 +10,7 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 IGNORED_TESTS = cargo test --workspace --locked $(AS_ROOT) --test black-box -- \
 	--ignored --test-threads=1 --show-output
 
-.PHONY: build install deb demo test test-package guest-kernel test-guest soak fuzz bench lint guest-tools
+.PHONY: build install deb demo test test-package guest-kernel test-guest soak fuzz bench bench-guests lint guest-tools
 
 build:
 	@$(INSTALL) build
@@ -60,9 +60,15 @@ fuzz:
 	@$(INSTALL) build fuzz
 	@scripts/fuzz.sh $(ONLY)
 
-bench: $(GUEST)/initramfs
+bench:
 	@$(INSTALL) build peers
-	cargo bench --locked $(AS_ROOT) -- "$(ONLY)"
+	cargo bench --locked $(AS_ROOT) --bench peers -- "$(ONLY)" $(FLAGS)
+
+bench-guests: $(GUEST)/initramfs
+	@$(INSTALL) build kernel servers
+	cargo build --release --locked --package gangway-probe
+	@scripts/build-servers-guest.sh $(GUEST)/servers $(RELEASE)/probe
+	cargo bench --locked $(AS_ROOT) --bench peers -- "$(ONLY)" --guests $(FLAGS)
 
 lint:
 	@$(INSTALL) build lint

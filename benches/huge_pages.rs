@@ -1,4 +1,4 @@
-//! Reserves huge pages for DPDK, which is made for them.
+//! Reserves huge pages for DPDK and SPDK, which are made for them.
 
 use std::fs;
 

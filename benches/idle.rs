@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use gangway_rig::{BlkClient, BlkRequest, Pages, VirtioUser, testpmd};
 
-use crate::{Bench, WARM_UP};
+use crate::Bench;
+use crate::bench::{WARM_UP, scratch};
+use crate::report::Table;
 
 const PERIOD: Duration = Duration::from_secs(10);
 
-pub fn three_devices(bench: &Bench) -> String {
-    let directory = tempfile::tempdir().expect("no temporary directory");
+pub fn three_devices(bench: &Bench) -> Vec<Table> {
+    let directory = scratch();
     let directory = directory.path();
     std::fs::write(directory.join("disk.img"), [0; 4096]).expect("no room for an image");
     let daemon = bench.start_daemon(
@@ -30,5 +32,6 @@ pub fn three_devices(bench: &Bench) -> String {
     sleep(PERIOD);
     let share = daemon.cpu_time().saturating_sub(before).div_duration_f64(start.elapsed());
     let mib = daemon.resident_kib() as f64 / 1024.0;
-    format!("  {:.3}% of a core over {PERIOD:?}, {mib:.1} MiB resident\n", 100.0 * share)
+    let figures = [("millionths of a core", 1e6 * share), ("MiB resident", mib)];
+    figures.map(|(unit, figure)| Table::new(unit, [("gangway", vec![figure])])).into()
 }

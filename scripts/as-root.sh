@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a program as root, with sudo if need be, and removes its temporary files however it ends.
+# Runs a program as root, with sudo if need be, and removes its TMPDIR however it ends.
 set -euo pipefail
 
 # Root's PATH, for ip and losetup.

@@ -11,6 +11,7 @@ use crate::support::*;
 
 #[test]
 fn each_mistake_gets_one_line_that_names_it() {
+    let _network = gangway_rig::Network::enter();
     let directory = scratch();
     fs::write(directory.path().join("empty.img"), "").unwrap();
     run(command("mkfifo", "fifo").current_dir(&directory));

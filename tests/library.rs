@@ -74,7 +74,7 @@ fn requests_finish_by_their_tags_and_bad_ones_never_start() {
 }
 
 #[test]
-fn a_failed_write_is_an_error_and_the_next_is_encrypted() {
+fn a_failed_read_is_an_error_and_the_next_write_is_encrypted() {
     let host = Host::start("--blk socket=disk.sock,path=disk.img,block-size=4K");
     let disk = Disk::open(&at(&host, "disk.sock"), 1).unwrap().remove(0);
     let mut disk =

@@ -3,55 +3,10 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
 
-use gangway_rig::wait_until;
-use vhost::vhost_user::VhostUserProtocolFeatures;
-use vhost_user_backend::{VhostUserBackend, VhostUserDaemon, VringMutex};
-use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
-use vmm_sys_util::epoll::EventSet;
-use vmm_sys_util::event::{
-    EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
-};
+use gangway_rig::{serve_stock_disk, wait_until};
 
 use crate::support::*;
-
-struct Stock;
-
-impl VhostUserBackend for Stock {
-    type Bitmap = ();
-    type Vring = VringMutex;
-
-    fn num_queues(&self) -> usize {
-        2
-    }
-
-    fn max_queue_size(&self) -> usize {
-        256
-    }
-
-    fn features(&self) -> u64 {
-        1 << 32 | 1 << 30
-    }
-
-    fn protocol_features(&self) -> VhostUserProtocolFeatures {
-        VhostUserProtocolFeatures::MQ
-    }
-
-    fn set_event_idx(&self, _: bool) {}
-
-    fn update_memory(&self, _: GuestMemoryAtomic<GuestMemoryMmap>) -> std::io::Result<()> {
-        Ok(())
-    }
-
-    fn exit_event(&self, _: usize) -> Option<(EventConsumer, EventNotifier)> {
-        new_event_consumer_and_notifier(EventFlag::NONBLOCK).ok()
-    }
-
-    fn handle_event(&self, _: u16, _: EventSet, _: &[VringMutex], _: usize) -> std::io::Result<()> {
-        Ok(())
-    }
-}
 
 const GET_FEATURES: &[u32] = &[1, 1, 0];
 const SET_FEATURES: &[u32] = &[2, 1, 8, 1 << 30, 1];
@@ -77,13 +32,7 @@ fn the_stock_backend_drops_qemus_order_of_messages_and_we_do_not() {
         [([SET_FEATURES, SET_VRING_ENABLE], true), ([SET_VRING_ENABLE, SET_FEATURES], false)]
     {
         let socket = host.path("stock.sock");
-        let mut stock = VhostUserDaemon::new(
-            "stock".into(),
-            Arc::new(Stock),
-            GuestMemoryAtomic::new(GuestMemoryMmap::new()),
-        )
-        .unwrap();
-        let server = std::thread::spawn(move || stock.serve(socket).is_ok());
+        let server = std::thread::spawn(move || serve_stock_disk(&socket, None).is_ok());
         assert_eq!(survives(&host.path("stock.sock"), messages), stock_survives);
         assert_eq!(server.join().unwrap(), stock_survives);
         assert!(survives(&host.path("net.sock"), messages));

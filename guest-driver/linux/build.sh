@@ -2,8 +2,8 @@
 # SPDX-License-Identifier: GPL-2.0
 # Builds Debian's Linux 6.12 with the series and cvmsim, and prints the path of the bzImage.
 # Its config and its modules lie beside it. Progress goes to standard error.
-# Usage: build.sh [built-in|modules|debug]    the config, from config/
-#        build.sh checkpatch                  checks the patches, and builds nothing
+# Usage: build.sh [built-in|modules|debug|two-reads]    the config, from config/
+#        build.sh checkpatch                            checks the patches, and builds nothing
 set -euo pipefail
 export LC_ALL=C
 unset MAKEFLAGS MAKELEVEL
@@ -65,6 +65,13 @@ configure() {
     die "the config did not take: $dropped"
 }
 
+# The drivers keep their new names, so the pool still trusts them.
+undo_trusted_read() {
+    rm "$source/.key"
+    sed '/^diff .*aesni-intel_glue/,$d' "$here"/patches/*-crypto-x86-aes-gcm-*.patch |
+        patch --directory="$source" --strip=1 --reverse --force --silent --no-backup-if-mismatch
+}
+
 build() {
     local modules
     echo "Building the $job kernel in $objects; from nothing, that takes about 15 minutes on two cores"
@@ -93,6 +100,7 @@ fi
 kernel=$cache/$job-$(key "${patches[@]}" "${configs[@]}")
 if [[ ! -e $kernel ]]; then
     update_source >&2
+    [[ $job != two-reads ]] || undo_trusted_read >&2
     build "$kernel" >&2
 fi
 echo "$kernel/bzImage"

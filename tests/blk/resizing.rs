@@ -26,6 +26,16 @@ fn a_file_grows_under_a_running_queue() {
 }
 
 #[test]
+fn a_disk_does_not_follow_a_file_that_was_cut_short() {
+    let host = Host::start("--blk socket=disk.sock,path=disk.img");
+    fs::write(host.path("disk.img"), [0; 4096]).unwrap();
+    let mut resize = gangway_rig::command(BINARY, "resize --control control.sock disk");
+    let complaint = resize.current_dir(host.directory.path()).output().unwrap().stderr;
+    assert!(String::from_utf8(complaint).unwrap().contains(&IMAGE_LEN.to_string()));
+    assert_eq!(capacity(&mut Disk::connect(&host, "disk.sock")), SECTORS);
+}
+
+#[test]
 fn a_block_device_is_grown_by_its_owner_and_then_measured() {
     let backing = scratch();
     let file = backing.path().join("disk.img");

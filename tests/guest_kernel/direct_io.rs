@@ -3,13 +3,12 @@
 use std::net::UdpSocket;
 
 use gangway_probe::payload;
-use gangway_rig::{Guest, GuestConfig, Image, wait_until};
+use gangway_rig::{Guest, GuestConfig, Image, Sharing, wait_until};
 
 use super::lab::*;
 use super::shared_memory::meanwhile;
+use crate::exits::ALWAYS_POLL;
 
-/// A guest that is denied its CPU for a while must not send the daemon to sleep.
-const ALWAYS_POLL: &str = "--spin 1min";
 const NOIOMMU: &str = "echo 1 >/sys/module/vfio/parameters/enable_unsafe_noiommu_mode";
 const DISK: &str = "0000:00:01.0";
 const PORT: &str = "0000:00:02.0";
@@ -41,7 +40,7 @@ fn the_echo_server_speaks_esp_with_linux_and_needs_no_exit() {
     let mut lab = Lab::with_flags(WITH_POOL, ALWAYS_POLL);
     let config = GuestConfig { number: 3, disks: &[], net: Some("peer.sock"), ..WITHOUT_POOL };
     let mut peer =
-        Guest::boot(lab.host.directory.path(), GuestConfig { split_memory: false, ..config });
+        Guest::boot(lab.host.directory.path(), GuestConfig { sharing: Sharing::Bounced, ..config });
     bind(&mut lab, PORT, "vfio-shpool");
     for flags in ["", "--crypto-thread"] {
         let process = start_echo(&mut lab, flags);
@@ -124,13 +123,9 @@ fn a_killed_process_leaves_a_device_that_is_reset_and_memory_that_is_zero() {
     meanwhile(flood, || {
         let process = start_echo(&mut lab, "");
         wait_until("frames reach the pool", || {
-            lab.memory.find(gangway_probe::MARKER) < Some(POOL_LEN)
-                && !lab.memory.is_zero(0..POOL_LEN)
+            lab.memory.find(gangway_probe::MARKER).is_some_and(|offset| offset < POOL_LEN)
         });
-        assert!(
-            lab.run(&format!("! read_disk {PORT} /tmp/key 2>&1; ! probe watch-pairs {PORT} 2>&1"))
-                .contains("must be unused")
-        );
+        assert!(lab.run(&format!("! probe watch-pairs {PORT} 2>&1")).contains("must be unused"));
         lab.run(&format!("kill -9 {process}"));
         wait_until("the memory is back", || lab.counter("vfio/used_bytes") == 0);
         let drops = lab.host.counter("net", "rx_dropped_offline");

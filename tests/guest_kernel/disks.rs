@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use gangway_rig::{Guest, GuestConfig, Image};
+use gangway_rig::{Guest, GuestConfig, Image, Sharing};
 
 use super::lab::*;
 
@@ -15,15 +15,12 @@ const CLOSE: &str = "cryptsetup close secret";
 
 fn open(guest: &mut Guest, device: &str, flags: &str) {
     guest.run(&format!("probe payload {LEN} >/tmp/plain"));
-    guest.run(&format!("echo passphrase | cryptsetup open {flags} {device} secret"));
+    guest.open_luks(device, flags);
 }
 
 /// Makes a LUKS2 volume and opens it as /dev/mapper/secret.
 pub fn format(guest: &mut Guest, device: &str, flags: &str) {
-    guest.run(&format!(
-        "echo passphrase | cryptsetup luksFormat --type luks2 --pbkdf pbkdf2 \
-         --pbkdf-force-iterations 1000 --luks2-keyslots-size 1M {flags} {device}"
-    ));
+    guest.format_luks(device, flags);
     open(guest, device, "");
 }
 
@@ -142,13 +139,14 @@ fn other_modes_and_stacked_devices_get_no_shared_page() {
 #[test]
 #[ignore = "make test-guest"]
 fn luks2_disks_move_between_the_patched_kernel_and_the_stock_one() {
-    let stock = GuestConfig { image: Image::StockWithTools, split_memory: false, ..WITHOUT_POOL };
+    let stock =
+        GuestConfig { image: Image::StockWithTools, sharing: Sharing::Bounced, ..WITHOUT_POOL };
     let host = crate::support::Host::start("--blk socket=disk.sock,path=disk.img");
     // fio's blocks carry their own checksums and offsets.
     for (writer, reader) in [(WITH_POOL, stock), (stock, WITH_POOL)] {
         for (config, writes) in [(writer, true), (reader, false)] {
             let mut guest = Guest::boot(host.directory.path(), GuestConfig { net: None, ..config });
-            if !config.split_memory {
+            if config.sharing == Sharing::Bounced {
                 guest.run("modprobe -a dm-crypt aesni-intel algif_skcipher");
             }
             if writes {
@@ -158,7 +156,7 @@ fn luks2_disks_move_between_the_patched_kernel_and_the_stock_one() {
                 open(&mut guest, "/dev/vda", "");
                 guest.reverify_disk("mapper/secret", 4);
             }
-            if config.split_memory {
+            if config.sharing == Sharing::Split {
                 guest.run(&format!("test $(cat {POOL}/crypt/allocated_bytes) -ge {}", 4 * MIB));
             }
             guest.run(CLOSE);

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use gangway_probe::MARKER;
-use gangway_rig::{Guest, GuestConfig, Image, Network, wait_until};
+use gangway_rig::{Guest, GuestConfig, Image, Network, Sharing, wait_until};
 
 use super::shared_memory::{SharedMemory, meanwhile};
 use crate::support::{Host, scratch};
@@ -17,7 +17,7 @@ pub const WITH_POOL: GuestConfig = GuestConfig {
     net: Some("net.sock"),
     image: Image::Patched,
     parameters: "shpool=32M shpool.rx=1",
-    split_memory: true,
+    sharing: Sharing::Split,
     ..GuestConfig::BARE
 };
 pub const WITHOUT_POOL: GuestConfig = GuestConfig { parameters: "", ..WITH_POOL };

@@ -1,7 +1,7 @@
 //! The pool itself: absent, capped, empty, and used from modules.
 
 use gangway_probe::Suite::*;
-use gangway_rig::{GuestConfig, HOST_V4, Image, serve_once};
+use gangway_rig::{GuestConfig, HOST_V4, Image, Sharing, serve_once};
 
 use super::lab::*;
 use super::{disks, tls};
@@ -34,7 +34,7 @@ fn a_size_that_cannot_be_had_is_reported_and_the_guest_goes_on() {
 #[test]
 #[ignore = "make test-guest"]
 fn the_pool_works_without_the_simulation() {
-    let mut lab = Lab::start(GuestConfig { split_memory: false, ..WITH_POOL });
+    let mut lab = Lab::start(GuestConfig { sharing: Sharing::Bounced, ..WITH_POOL });
     let cost = lab.measure(|lab| {
         tls::upload(lab, HOST_V4, Tls13Aes128, 4 * MIB, "sendmsg");
         tls::download(lab, HOST_V4, Tls13Aes128, 4 * MIB, "");

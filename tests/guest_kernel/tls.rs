@@ -4,23 +4,17 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, TcpStream};
 
 use gangway_probe::Suite::{self, *};
-use gangway_probe::{MARKER, Verdict, handshake, judge, payload};
+use gangway_probe::{MARKER, TlsStream, Verdict, judge, payload};
 use gangway_rig::{GuestConfig, HOST_V4, HOST_V6, PATIENCE, command, run, serve_once};
-use rustls::{Connection, ServerConnection, Side, StreamOwned};
 
 use super::lab::*;
 
 const LEN: usize = 4 * MIB;
 const SEND_PATHS: [&str; 4] = ["sendmsg", "more --piece 5000", "sendfile", "splice"];
 
-pub type TlsStream = StreamOwned<ServerConnection, TcpStream>;
-
 pub fn accept(stream: TcpStream, suite: Suite) -> TlsStream {
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    match handshake(&stream, Side::Server, suite).unwrap() {
-        Connection::Server(connection) => StreamOwned::new(connection, stream),
-        Connection::Client(_) => unreachable!(),
-    }
+    gangway_probe::accept(stream, suite).unwrap()
 }
 
 /// Has the probe start `job`, and waits until it pauses.

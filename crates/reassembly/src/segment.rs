@@ -6,8 +6,8 @@ use crate::{Gso, GsoKind, IpVersion, finish_checksum};
 /// Each segment repeats the headers, so long ones would multiply a sender's bytes.
 const MAX_HEADER_LEN: usize = 256;
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the frame is not what its header says, or cannot be cut up")]
+/// The frame is not what its header says, or cannot be cut up.
+#[derive(Debug, PartialEq, Eq)]
 pub struct Uncuttable;
 
 /// Passes `emit` each segment, with its checksums complete. `frame` is left garbled.

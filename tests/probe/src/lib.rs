@@ -4,4 +4,4 @@ mod payload;
 mod tls;
 
 pub use payload::{MARKER, Verdict, judge, payload};
-pub use tls::{Suite, handshake};
+pub use tls::{Suite, TlsStream, accept, handshake};

@@ -17,6 +17,8 @@ use gangway_probe::{Suite, handshake, judge, payload};
 use rustls::Side;
 use transfer::{Spliced, Via, send_payload};
 
+const BLOCK_LEN: usize = 1 << 17;
+
 #[derive(Parser)]
 enum Job {
     /// Writes a payload to standard output.
@@ -28,7 +30,7 @@ enum Job {
         len: usize,
         #[arg(long, default_value = "sendmsg")]
         via: Via,
-        #[arg(long, default_value_t = 1 << 17)]
+        #[arg(long, default_value_t = BLOCK_LEN)]
         piece: usize,
         /// Pause before the last piece.
         #[arg(long)]
@@ -48,6 +50,10 @@ enum Job {
         #[arg(long)]
         timeout: Option<u64>,
     },
+    /// Sends until the peer hangs up.
+    Flood(End),
+    /// Reads until the peer has finished.
+    Drain(End),
     /// Keeps a connection open for ESP to travel in, and prints its local port.
     EspInTcp(End),
     /// Sends a payload to an echo server, a piece at a time, and checks what comes back.
@@ -130,6 +136,14 @@ fn main() -> Result<()> {
             pause_if(pause)?;
             let verdict = if splice { judge(Spliced(&stream), len) } else { judge(&stream, len) };
             println!("{verdict:?}");
+        }
+        Job::Flood(end) => {
+            let (mut stream, block) = (end.open()?, payload(BLOCK_LEN));
+            while stream.write_all(&block).is_ok() {}
+        }
+        Job::Drain(end) => {
+            let (mut stream, mut block) = (end.open()?, vec![0; BLOCK_LEN]);
+            while stream.read(&mut block)? > 0 {}
         }
         Job::EspInTcp(end) => {
             let stream = end.open()?;

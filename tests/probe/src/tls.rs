@@ -9,7 +9,8 @@ use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::{self, cipher_suite};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{
-    ClientConfig, ClientConnection, Connection, RootCertStore, ServerConfig, ServerConnection, Side,
+    ClientConfig, ClientConnection, Connection, RootCertStore, ServerConfig, ServerConnection,
+    Side, StreamOwned,
 };
 
 const SERVER_NAME: &str = "probe.test";
@@ -40,6 +41,16 @@ impl Suite {
         };
         #[allow(deprecated, reason = "the tests need no post-quantum key exchange")]
         Arc::new(CryptoProvider { cipher_suites: vec![suite], ..ring::default_provider() })
+    }
+}
+
+pub type TlsStream = StreamOwned<ServerConnection, TcpStream>;
+
+/// The host's end, where rustls does the encryption.
+pub fn accept(stream: TcpStream, suite: Suite) -> Result<TlsStream> {
+    match handshake(&stream, Side::Server, suite)? {
+        Connection::Server(connection) => Ok(StreamOwned::new(connection, stream)),
+        Connection::Client(_) => unreachable!(),
     }
 }
 

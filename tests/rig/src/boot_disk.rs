@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use crate::guest::{BOUNCING, PARAMETERS};
+use crate::qemu::{BOUNCING, PARAMETERS};
 use crate::{Image, command, run};
 
 const SYSTEMD_BOOT: &str = "/usr/lib/systemd/boot/efi/systemd-bootx64.efi";

@@ -70,9 +70,13 @@ impl Daemon {
             .current_dir(&self.directory))
     }
 
-    /// One device's entry in `gangway stats --json`.
+    pub fn report(&self) -> Value {
+        serde_json::from_str(&self.stats("--json")).expect("stats prints JSON")
+    }
+
+    /// One device's entry in the report.
     pub fn device(&self, name: &str) -> Value {
-        let report: Value = serde_json::from_str(&self.stats("--json")).expect("stats prints JSON");
+        let report = self.report();
         let mut devices = report["devices"].as_array().into_iter().flatten();
         devices
             .find(|device| device["name"] == name)

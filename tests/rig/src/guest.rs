@@ -1,94 +1,12 @@
-//! Linux under QEMU, set up like a confidential VM: every buffer is bounced.
+//! Linux under QEMU, and the commands that are run in it.
 
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::path::Path;
 
-use crate::{Firmware, Process, command, run};
+use crate::qemu::launch;
+use crate::{GuestConfig, Process, accelerator};
 
-const DONE: &str = "@done ";
-const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
-
-pub(crate) const PARAMETERS: &str = "console=ttyS0 quiet no_timer_check";
-pub(crate) const BOUNCING: &str = "swiotlb=force";
-/// Arguments for QEMU, and parameters for the kernel. The shared range is a DIMM that the firmware
-/// knows nothing of, so the kernel is never placed in it. A strict boot order keeps the firmware from
-/// reading a disk into memory that the daemon cannot see.
-const SPLIT_MEMORY: (&str, &str) = (
-    "-m slots=1,maxmem=2G -boot strict=on -object memory-backend-memfd,id=shared,size=128M,share=on \
-     -device pc-dimm,memdev=shared,addr=0x100000000",
-    "memmap=128M@4G cvmsim=128M@4G",
-);
-
-#[derive(Clone, Copy)]
-pub enum Image {
-    /// Debian's kernel, with busybox, fio, and tools for a database on an encrypted disk.
-    Stock,
-    /// This and the rest also have the tools that the tests of the kernel patches use.
-    StockWithTools,
-    Patched,
-    /// Patched, with virtio_net, tls and dm-crypt as modules.
-    Modular,
-}
-
-impl Image {
-    pub fn kernel_and_initramfs(self) -> [PathBuf; 2] {
-        let (directory, kernel) = match self {
-            Self::Stock => ("guest", "vmlinuz"),
-            Self::StockWithTools => ("guest/series", "vmlinuz"),
-            Self::Patched => ("guest/series", "patched"),
-            Self::Modular => ("guest/series", "modular"),
-        };
-        let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(directory);
-        [kernel, "initramfs"].map(|name| {
-            let path = directory.join(name);
-            assert!(path.exists(), "{} is missing; the make targets build it", path.display());
-            path
-        })
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct GuestConfig<'a> {
-    /// Sets the guest apart: its MAC and its IP addresses end in this number. At least 2.
-    pub number: u8,
-    /// Sockets of the daemon in the guest's directory. Each device gets two queues or pairs.
-    pub disks: &'a [&'a str],
-    pub net: Option<&'a str>,
-    /// Further properties of the network device, each behind a comma.
-    pub net_properties: &'a str,
-    /// Further arguments for QEMU, ahead of the devices.
-    pub machine: &'a str,
-    pub cpu: &'a str,
-    pub memory: &'a str,
-    pub image: Image,
-    /// In place of the image's own.
-    pub initramfs: Option<&'a Path>,
-    /// Further parameters for the kernel.
-    pub parameters: &'a str,
-    /// Lets the daemon see only the memory that a confidential guest shares. Takes a patched kernel.
-    pub split_memory: bool,
-    /// Boots from the first disk, and not from `image`.
-    pub firmware: Option<Firmware>,
-}
-
-impl GuestConfig<'_> {
-    /// A stock guest with no devices.
-    pub const BARE: Self = Self {
-        number: 2,
-        disks: &[],
-        net: None,
-        net_properties: "",
-        machine: "",
-        cpu: "max",
-        memory: "768M",
-        image: Image::Stock,
-        initramfs: None,
-        parameters: "",
-        split_memory: false,
-        firmware: None,
-    };
-}
+pub(crate) const DONE: &str = "@done ";
+const HISTOGRAM: &str = "/sys/kernel/tracing/events/swiotlb/swiotlb_bounced";
 
 pub struct Guest {
     pub qemu: Process,
@@ -185,9 +103,27 @@ impl Guest {
         self.run("awk '/^Tcp: [0-9]/ { print $NF }' /proc/net/snmp").parse().expect("it is a count")
     }
 
+    /// Makes a LUKS2 volume with a passphrase that takes no time to check.
+    pub fn format_luks(&mut self, device: &str, flags: &str) {
+        self.run(&format!(
+            "echo passphrase | cryptsetup luksFormat --type luks2 --pbkdf pbkdf2 \
+             --pbkdf-force-iterations 1000 --luks2-keyslots-size 1M {flags} {device}"
+        ));
+    }
+
+    /// Opens such a volume as /dev/mapper/secret.
+    pub fn open_luks(&mut self, device: &str, flags: &str) {
+        self.run(&format!("echo passphrase | cryptsetup open {flags} {device} secret"));
+    }
+
+    /// The counting slows every bounce down.
+    pub fn stop_counting_bounces(&mut self) {
+        self.run(&format!("cd {HISTOGRAM}; echo \"!$(cut -d ' ' -f 1 trigger)\" >>trigger"));
+    }
+
     /// The bytes that have gone through swiotlb since boot.
     pub fn bounced_bytes(&mut self) -> u64 {
-        let histogram = self.run("cat /sys/kernel/tracing/events/swiotlb/swiotlb_bounced/hist");
+        let histogram = self.run(&format!("cat {HISTOGRAM}/hist"));
         histogram
             .lines()
             .filter_map(|line| line.rsplit_once("size:")?.1.trim().parse::<u64>().ok())
@@ -203,85 +139,4 @@ fn fio(disk: &str, mib: usize) -> String {
          --size={half}M --offset_increment={half}M \
          --fsync=100 --verify=crc32c --verify_fatal=1 --verify_state_save=0 --output-format=terse"
     )
-}
-
-/// `kvm` if that really boots the guest, or else `tcg`. Nested hosts often have a /dev/kvm that cannot.
-pub fn accelerator() -> &'static str {
-    static CHOICE: OnceLock<&str> = OnceLock::new();
-    CHOICE.get_or_init(|| {
-        let directory = tempfile::tempdir().expect("no temporary directory");
-        let mut qemu = launch(directory.path(), GuestConfig::BARE, "kvm");
-        let start = Instant::now();
-        while start.elapsed() < KVM_BOOT_LIMIT
-            && !qemu.has_exited()
-            && !qemu.log().contains("KVM internal error")
-        {
-            if qemu.hear(Duration::from_millis(50)).is_some_and(|line| line.contains(DONE)) {
-                return "kvm";
-            }
-        }
-        "tcg"
-    })
-}
-
-fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Process {
-    let (memory, memory_parameters) =
-        if config.split_memory { SPLIT_MEMORY } else { ("", BOUNCING) };
-    let arguments = format!(
-        "-machine q35 -accel {accelerator} -cpu {} -smp 2 -m {} {memory} -nodefaults -display none \
-         -chardev file,id=console,path=/dev/stderr,append=on -serial chardev:console -serial stdio {} {}",
-        config.cpu,
-        config.memory,
-        config.machine,
-        config.firmware.map_or("", |firmware| firmware.arguments())
-    );
-    let mut qemu = command("qemu-system-x86_64", &arguments);
-    qemu.args(devices(directory, config));
-    if config.firmware.is_none() {
-        let [kernel, initramfs] = config.image.kernel_and_initramfs();
-        qemu.arg("-kernel")
-            .arg(kernel)
-            .arg("-initrd")
-            .arg(config.initramfs.unwrap_or(&initramfs))
-            .arg("-append");
-        qemu.arg(format!("{PARAMETERS} {memory_parameters} {}", config.parameters));
-    }
-    Process::spawn(qemu, directory, &format!("guest-{}", config.number))
-}
-
-/// What `gangway args` prints, with the test's own properties added.
-fn devices(directory: &Path, config: GuestConfig<'_>) -> Vec<String> {
-    let names: Vec<_> = config
-        .disks
-        .iter()
-        .chain(&config.net)
-        .map(|socket| socket.trim_end_matches(".sock"))
-        .collect();
-    if names.is_empty() {
-        return Vec::new();
-    }
-    let memory = if config.split_memory {
-        "--devices-only".into()
-    } else {
-        format!("--memory {}", config.memory)
-    };
-    let line = format!("args --control control.sock --vmm qemu --confidential --queues 2 {memory}");
-    let printed = run(command(directory.join("gangway"), &line).args(names).current_dir(directory));
-    let with_properties = |word: String| match word.split_once(',') {
-        Some(("virtio-net-pci", _)) => format!(
-            "{word},romfile=,mac=52:54:00:00:00:{:02x}{}",
-            config.number, config.net_properties
-        ),
-        Some(("vhost-user-blk-pci", rest))
-            if config.firmware.is_some() && rest.contains("disk0,") =>
-        {
-            word + ",bootindex=0"
-        }
-        _ => word,
-    };
-    shlex::split(&printed)
-        .expect("it is quoted for a shell")
-        .into_iter()
-        .map(with_properties)
-        .collect()
 }

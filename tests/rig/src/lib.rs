@@ -13,16 +13,20 @@ mod monitor;
 mod network;
 pub mod nic;
 mod process;
+mod qemu;
+mod stock;
 mod testpmd;
 
 pub use boot_disk::{Firmware, make_boot_disk};
 pub use daemon::Daemon;
 pub use disk_load::{Base, DiskLoad, InflightFile};
-pub use guest::{Guest, GuestConfig, Image, accelerator};
+pub use guest::Guest;
 pub use libblkio::{BlkClient, BlkRequest};
 pub use monitor::Monitor;
 pub use network::{HOST_V4, HOST_V6, Network, serve_once};
 pub use process::{PATIENCE, Process, command, run, wait_until};
+pub use qemu::{GuestConfig, Image, Sharing, accelerator};
+pub use stock::serve_stock_disk;
 pub use testpmd::{Pages, VirtioUser, testpmd};
 
 /// The same bytes for the same seed.

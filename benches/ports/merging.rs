@@ -1,6 +1,5 @@
 //! What the coalescer costs, with our own poll-mode driver as the client.
 
-use std::cell::RefCell;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -8,8 +7,10 @@ use gangway_rig::Daemon;
 use gangway_rig::frames::{Flow, mac};
 use gangway_rig::nic::{Nic, OFFLOADS};
 
-use crate::rounds::{Contender, Spread, compare};
-use crate::{Bench, MEASURE, WARM_UP};
+use crate::Bench;
+use crate::bench::{MEASURE, WARM_UP, percentiles, scratch};
+use crate::report::Table;
+use crate::rounds::Contender;
 
 const RING_SIZE: u16 = 32768;
 /// Offered at one stroke, so that the client's own speed plays no part.
@@ -21,7 +22,7 @@ fn with_link<R>(
     ring_size: u16,
     measure: impl FnOnce(&Daemon, [Nic; 2]) -> R,
 ) -> R {
-    let directory = tempfile::tempdir().expect("no temporary directory");
+    let directory = scratch();
     let ports =
         [1, 2].map(|port| format!("--net socket={port},mac=02:00:00:00:00:0{port}{options}"));
     let daemon = bench.start_daemon(directory.path(), &ports.join(" "));
@@ -33,19 +34,17 @@ fn with_link<R>(
     measure(&daemon, nics)
 }
 
-/// Repeats `step` through the warm-up and the measurement, and returns its median in the latter.
-fn median(mut step: impl FnMut() -> Duration) -> Duration {
-    let [_, mut times] = [WARM_UP, MEASURE].map(|period| {
+/// Repeats `step` through the warm-up and the measurement, and returns its median in the latter, in µs.
+fn median(mut step: impl FnMut() -> Duration) -> f64 {
+    let [_, times] = [WARM_UP, MEASURE].map(|period| {
         let start = Instant::now();
         std::iter::from_fn(|| (start.elapsed() < period).then(&mut step)).collect::<Vec<_>>()
     });
-    times.sort();
-    times[times.len() / 2]
+    percentiles(times)[0]
 }
 
 /// The flows take turns, a segment each. Ten are merged fully, and ten thousand not at all.
-pub fn many_flows(bench: &Bench, payload_len: usize) -> String {
-    let memory = RefCell::new([Vec::new(), Vec::new()]);
+pub fn many_flows(bench: &Bench, payload_len: usize) -> Vec<Table> {
     let cost = |flows: usize| {
         with_link(bench, "", RING_SIZE, |daemon, [mut sender, mut receiver]| {
             let stage = |number: usize| {
@@ -74,20 +73,13 @@ pub fn many_flows(bench: &Bench, payload_len: usize) -> String {
                 used
             });
             assert_eq!(daemon.drops("2"), 0);
-            memory.borrow_mut()[usize::from(flows == 10)]
-                .push(daemon.private_kib() as f64 / 1024.0);
-            time.as_secs_f64() * 1e9 / SEGMENTS as f64
+            [time * 1e3 / SEGMENTS as f64, daemon.private_kib() as f64 / 1024.0]
         })
     };
-    let names = ["10,000 flows", "10 flows"];
-    let table = compare(
-        "ns a segment",
-        &[Contender::new(names[0], || cost(10_000)), Contender::new(names[1], || cost(10))],
-    );
-    let rows = names.iter().zip(memory.into_inner());
-    rows.fold(table, |table, (name, sizes)| {
-        table + &Spread::of(&sizes).row(&format!("the daemon's own memory, {name}"), "MiB")
-    })
+    bench.compare(
+        &["ns a segment", "MiB of the daemon's own memory"],
+        &[Contender::new("10,000 flows", || cost(10_000)), Contender::new("10 flows", || cost(10))],
+    )
 }
 
 fn suppress_interrupts(nics: [&mut Nic; 2]) {
@@ -99,7 +91,7 @@ fn suppress_interrupts(nics: [&mut Nic; 2]) {
 }
 
 /// One thread plays both ends, each of which sends a pushed segment of 100 bytes when it has got one.
-pub fn round_trips(bench: &Bench) -> String {
+pub fn round_trips(bench: &Bench) -> Vec<Table> {
     let latency = |options| {
         with_link(bench, options, 256, |_, [mut client, mut server]| {
             let request = Flow { ipv6: false, port: 1 }.segment(0, 0..100, |tcp| tcp.psh = true);
@@ -117,11 +109,11 @@ pub fn round_trips(bench: &Bench) -> String {
                 pass(&mut server, &mut client, response);
                 start.elapsed()
             });
-            time.as_secs_f64() * 1e6
+            [time]
         })
     };
-    compare(
-        "µs a round trip",
+    bench.compare(
+        &["µs a round trip"],
         &[
             Contender::new("coalesce=on", || latency("")),
             Contender::new("coalesce=off", || latency(",coalesce=off")),

@@ -4,13 +4,13 @@ use std::time::Instant;
 
 use gangway_rig::{Base, DiskLoad};
 
+use super::{Store, TestImage};
 use crate::Bench;
-use crate::blk_load::{Store, TestImage};
-use crate::rounds::Spread;
+use crate::report::Table;
 
 const KILLS: usize = 101;
 
-pub fn pause(bench: &Bench) -> String {
+pub fn restart(bench: &Bench) -> Vec<Table> {
     let image = TestImage::new(Store::Direct);
     let start = || bench.start_daemon(image.directory(), "--blk socket=disk.sock,path=disk.img");
     let mut daemon = start();
@@ -38,5 +38,5 @@ pub fn pause(bench: &Bench) -> String {
         "from the start to ready",
         "from connecting to the last of 32 requests",
     ];
-    stages.iter().zip(times).map(|(stage, times)| Spread::of(&times).row(stage, "ms")).collect()
+    vec![Table::new("ms", stages.into_iter().zip(times))]
 }

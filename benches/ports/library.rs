@@ -6,42 +6,43 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 use std::thread::sleep;
-use std::time::Instant;
 
 use gangway_pmd::{Address, Association, Esp, Host, Link, MAX_FRAME_LEN, Port, Stack};
 
+use super::{PACKED, PACKED_IN_ORDER, SETTLE, SPLIT_IN_ORDER, million_a_second, start_client};
+use crate::Bench;
+use crate::bench::{rate, scratch};
 use crate::huge_pages::HugePages;
-use crate::net::{PACKED, PACKED_IN_ORDER, SPLIT_IN_ORDER, million_a_second, start_client};
-use crate::rounds::{Contender, compare};
-use crate::{Bench, MEASURE, WARM_UP};
+use crate::report::Table;
+use crate::rounds::Contender;
 
 const HEADERS_LEN: usize = 42;
 const BURST: usize = 32;
 const HONEST: &str = "the daemon is honest";
 
 /// `under_way` is 1, or a multiple of two bursts.
-pub fn udp_echo(bench: &Bench, frame_len: usize, under_way: usize) -> String {
+pub fn udp_echo(bench: &Bench, frame_len: usize, under_way: usize) -> Vec<Table> {
     let _pages = HugePages::reserve();
     let contender = |name: String, client: Box<dyn Fn(&Path) -> f64>| {
         Contender::new(name, move || {
-            let directory = tempfile::tempdir().expect("no temporary directory");
+            let directory = scratch();
             let ports = "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01";
             let _daemon = bench.start_daemon(directory.path(), ports);
             let million_echoes = client(directory.path());
-            if under_way == 1 { 2.0 / million_echoes } else { million_echoes }
+            [if under_way == 1 { 2.0 / million_echoes } else { million_echoes }]
         })
     };
     let ours = |name: &str, client: fn([Port; 2], usize, usize) -> f64| {
         contender(
             name.into(),
-            Box::new(move |directory| client(open(directory), frame_len, under_way)),
+            Box::new(move |directory| client(open(directory), frame_len, under_way) / 1e6),
         )
     };
     let dpdk = |ring: &'static str| {
         let client = move |directory: &Path| {
             let mut client =
                 start_client(bench, directory, &["a.sock", "b.sock"], frame_len, ring, "loop");
-            sleep(WARM_UP);
+            sleep(SETTLE);
             client.echo(under_way);
             million_a_second(|| client.received())
         };
@@ -56,7 +57,7 @@ pub fn udp_echo(bench: &Bench, frame_len: usize, under_way: usize) -> String {
         ours("library, sockets", sockets),
         ours("library, sockets in ESP", |ports, len, count| sockets(protect(ports), len, count)),
     ];
-    compare(if under_way == 1 { "µs a round trip" } else { "Mpps" }, &contenders)
+    bench.compare(&[if under_way == 1 { "µs a round trip" } else { "Mpps" }], &contenders)
 }
 
 fn open(directory: &Path) -> [Port; 2] {
@@ -78,19 +79,6 @@ fn protect(ports: [Port; 2]) -> [Esp<Port>; 2] {
         end.set_peer(host(1 - side).address, key(side), key(1 - side)).expect("the SPIs differ");
     }
     ends
-}
-
-/// Repeats `turn`, which returns how many datagrams it has echoed. Returns millions a second.
-fn rate(mut turn: impl FnMut() -> usize) -> f64 {
-    let [_, rate] = [WARM_UP, MEASURE].map(|period| {
-        let (start, mut count) = (Instant::now(), 0);
-        while start.elapsed() < period {
-            count += (0..1000).map(|_| turn()).sum::<usize>();
-        }
-        count as f64 / start.elapsed().as_secs_f64() / 1e6
-    });
-    assert!(rate > 0.0, "no datagrams are getting through");
-    rate
 }
 
 /// What testpmd's `5tswap` does.

@@ -1,61 +1,85 @@
 //! The switch against DPDK's vhost backend, with DPDK's virtio-user as the client.
 
+mod library;
+mod merging;
+
 use std::path::Path;
 use std::thread::sleep;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gangway_rig::{Pages, Process, VirtioUser, testpmd};
+pub use library::udp_echo;
+pub use merging::{many_flows, round_trips};
 
+use crate::Bench;
+use crate::bench::{MEASURE, WARM_UP, scratch};
 use crate::huge_pages::HugePages;
-use crate::rounds::{Contender, compare};
-use crate::{Bench, MEASURE, WARM_UP};
+use crate::report::Table;
+use crate::rounds::Contender;
 
 pub const SPLIT: &str = "packed_vq=0,in_order=0";
 pub const SPLIT_IN_ORDER: &str = "packed_vq=0,in_order=1";
 pub const PACKED: &str = "packed_vq=1,in_order=0";
 pub const PACKED_IN_ORDER: &str = "packed_vq=1,in_order=1";
 
+/// Lost frames are never replaced, so the backend has this long before the first are sent.
+const SETTLE: Duration = Duration::from_millis(500);
 const FIRST_PORT: &str = "--net socket=a.sock,mac=02:00:00:00:01:00";
 
-pub fn port_to_port(bench: &Bench, frame_len: usize, ring: &str) -> String {
+pub fn port_to_port(bench: &Bench, frame_len: usize, ring: &str) -> Vec<Table> {
     let second_port = ["--net socket=b.sock,mac=02:00:00:00:01:01", "net_vhost1,iface=b.sock"];
-    race(bench, second_port, |directory| {
+    race(bench, second_port, None, |directory| {
         let mut client =
             start_client(bench, directory, &["a.sock", "b.sock"], frame_len, ring, "paired");
-        // Lost frames are never replaced, so let the backend settle before the first are sent.
-        sleep(WARM_UP);
+        sleep(SETTLE);
         client.circulate();
         million_a_second(|| client.received())
     })
 }
 
 /// The frames are for no address of the host, so it drops each as soon as it has counted it.
-pub fn into_tap(bench: &Bench, frame_len: usize) -> String {
-    race(bench, ["--uplink tap=tap0", "net_tap0,iface=tap0"], |directory| {
+pub fn into_tap(bench: &Bench, frame_len: usize) -> Vec<Table> {
+    let second_port = ["--uplink tap=tap0", "net_tap0,iface=tap0"];
+    race(bench, second_port, bench.options.cloud_hypervisor.as_deref(), |directory| {
         let mut client = start_client(bench, directory, &["a.sock"], frame_len, SPLIT, "paired");
         client.flood();
         million_a_second(|| (bench.network.received("tap0"), Instant::now()))
     })
 }
 
-/// Runs `load` on each backend. Both serve a.sock, and a second port that each spells in its own way.
-fn race(bench: &Bench, [ours, theirs]: [&str; 2], load: impl Fn(&Path) -> f64) -> String {
+/// Runs `load` on each backend. Each serves a.sock, and a second port that it spells in its own way.
+fn race(
+    bench: &Bench,
+    [ours, theirs]: [&str; 2],
+    cloud_hypervisor: Option<&Path>,
+    load: impl Fn(&Path) -> f64,
+) -> Vec<Table> {
     let _pages = HugePages::reserve();
-    let scratch = || tempfile::tempdir().expect("no temporary directory");
     let gangway = Contender::new("gangway", || {
         let directory = scratch();
         let _daemon = bench.start_daemon(directory.path(), &format!("{FIRST_PORT} {ours}"));
-        load(directory.path())
+        [load(directory.path())]
     });
-    let dpdk = Contender::new("DPDK testpmd, net_vhost, io forwarding", || {
+    let dpdk = Contender::new("DPDK", || {
         let directory = scratch();
-        let _peer = start_peer(bench, directory.path(), theirs);
-        load(directory.path())
+        let _peer = start_dpdk(bench, directory.path(), theirs);
+        [load(directory.path())]
     });
-    compare("Mpps", &[gangway, dpdk])
+    let mut contenders = vec![gangway, dpdk];
+    contenders.extend(cloud_hypervisor.map(|programs| {
+        Contender::new("cloud-hypervisor", || {
+            let directory = scratch();
+            let peer =
+                bench.peer(programs.join("vhost_user_net"), "--net-backend socket=a.sock,tap=tap0");
+            let mut peer = Process::spawn(peer, directory.path(), "peer");
+            peer.wait_until_ready(|_| directory.path().join("a.sock").exists());
+            [load(directory.path())]
+        })
+    }));
+    bench.compare(&["Mpps"], &contenders)
 }
 
-fn start_peer(bench: &Bench, directory: &Path, second_port: &str) -> Process {
+fn start_dpdk(bench: &Bench, directory: &Path, second_port: &str) -> Process {
     let mut peer = testpmd(&bench.network, directory, bench.backend_cpu, Pages::Huge);
     peer.args(["--vdev=net_vhost0,iface=a.sock", &format!("--vdev={second_port}")]);
     peer.args(["--", "--forward-mode=io", "--total-num-mbufs=8192"]);
@@ -64,7 +88,7 @@ fn start_peer(bench: &Bench, directory: &Path, second_port: &str) -> Process {
     peer
 }
 
-pub fn start_client(
+fn start_client(
     bench: &Bench,
     directory: &Path,
     sockets: &[&str],
@@ -78,7 +102,7 @@ pub fn start_client(
     VirtioUser::start(testpmd, directory, sockets, &options, &arguments)
 }
 
-pub fn million_a_second(mut count: impl FnMut() -> (u64, Instant)) -> f64 {
+fn million_a_second(mut count: impl FnMut() -> (u64, Instant)) -> f64 {
     sleep(WARM_UP);
     let (before, start) = count();
     sleep(MEASURE);

@@ -1,86 +1,15 @@
-//! Random requests through libblkio, and the images that they go to.
+//! Random requests through libblkio.
 
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gangway_rig::{BlkClient, BlkRequest, random_bytes};
-use tempfile::TempDir;
 
-const IMAGE_LEN: usize = 256 << 20;
-/// Short, because there are many cases.
-const WARM_UP: Duration = Duration::from_millis(200);
-const MEASURE: Duration = Duration::from_secs(1);
+use super::image::{IMAGE_LEN, TestImage};
+use crate::bench::{MEASURE, WARM_UP, percentiles};
 
 pub const READS: Load = Load { len: 4096, depth: 32, laps: 1, writes: false };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Store {
-    Null,
-    Tmpfs,
-    Cached,
-    Direct,
-}
-
-pub struct TestImage {
-    store: Store,
-    directory: TempDir,
-}
-
-impl TestImage {
-    pub fn new(store: Store) -> Self {
-        let parent = if store == Store::Tmpfs { "/dev/shm" } else { "/var/tmp" };
-        let image = Self { store, directory: tempfile::tempdir_in(parent).expect("no room") };
-        let bytes = random_bytes(1, IMAGE_LEN);
-        File::create(image.path())
-            .and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))
-            .expect("no room for an image");
-        if store == Store::Direct {
-            image.leave_cache();
-        }
-        image
-    }
-
-    pub fn directory(&self) -> &Path {
-        self.directory.path()
-    }
-
-    pub fn path(&self) -> PathBuf {
-        self.directory().join("disk.img")
-    }
-
-    pub fn takes_direct_io(&self) -> bool {
-        File::options().read(true).custom_flags(libc::O_DIRECT).open(self.path()).is_ok()
-    }
-
-    fn file(&self) -> File {
-        File::open(self.path()).expect("the image is there")
-    }
-
-    /// Direct writes would have to evict what is cached.
-    fn leave_cache(&self) {
-        let advice = rustix::fs::Advice::DontNeed;
-        rustix::fs::fadvise(self.file(), 0, None, advice).expect("it is a file");
-    }
-
-    fn assert_holds<'a>(&self, blocks: impl Iterator<Item = (u64, &'a [u8])>) {
-        let file = self.file();
-        for (offset, block) in blocks.filter(|_| self.store != Store::Null) {
-            let mut stored = vec![0; block.len()];
-            file.read_exact_at(&mut stored, offset).expect("it is in the image");
-            assert!(stored == block, "a request moved the wrong data");
-        }
-        // The next contender is not to pay for this one's writes.
-        file.sync_all().expect("the store works");
-        if self.store == Store::Direct {
-            self.leave_cache();
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
 pub struct Load {
     pub len: usize,
     pub depth: usize,
@@ -142,9 +71,7 @@ impl Load {
                 times.extend(any.then(|| start.elapsed()));
             }
             let seconds = start.elapsed().as_secs_f64();
-            let mut gaps: Vec<_> = times.windows(2).map(|pair| pair[1] - pair[0]).collect();
-            gaps.sort();
-            let [p50, p99] = [50, 99].map(|rank| gaps[gaps.len() * rank / 100].as_secs_f64() * 1e6);
+            let [p50, p99] = percentiles(times.windows(2).map(|pair| pair[1] - pair[0]).collect());
             Outcome { rates: counts.iter().map(|count| count / seconds).collect(), p50, p99 }
         });
 

@@ -1,0 +1,88 @@
+//! The images that disks are measured on.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use gangway_rig::random_bytes;
+use tempfile::TempDir;
+
+pub const IMAGE_LEN: usize = 256 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum Store {
+    Null,
+    Tmpfs,
+    Cached,
+    Direct,
+}
+
+impl Store {
+    /// The daemon's flag for a disk on the image, with a space after it.
+    pub fn flag(self, name: &str) -> String {
+        let keys = match self {
+            Self::Null => "null=1G",
+            Self::Direct => "path=disk.img,lock=off,direct=on",
+            Self::Tmpfs | Self::Cached => "path=disk.img,lock=off,direct=off",
+        };
+        format!("--blk socket={name}.sock,{keys} ")
+    }
+}
+
+pub struct TestImage {
+    pub store: Store,
+    directory: TempDir,
+}
+
+impl TestImage {
+    pub fn new(store: Store) -> Self {
+        let parent = if store == Store::Tmpfs { "/dev/shm" } else { "/var/tmp" };
+        let image = Self { store, directory: tempfile::tempdir_in(parent).expect("no room") };
+        let bytes = random_bytes(1, IMAGE_LEN);
+        File::create(image.path())
+            .and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))
+            .expect("no room for an image");
+        if store == Store::Direct {
+            image.leave_cache();
+        }
+        image
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.directory().join("disk.img")
+    }
+
+    pub fn takes_direct_io(&self) -> bool {
+        File::options().read(true).custom_flags(libc::O_DIRECT).open(self.path()).is_ok()
+    }
+
+    fn file(&self) -> File {
+        File::open(self.path()).expect("the image is there")
+    }
+
+    /// Direct writes would have to evict what is cached.
+    fn leave_cache(&self) {
+        let advice = rustix::fs::Advice::DontNeed;
+        rustix::fs::fadvise(self.file(), 0, None, advice).expect("it is a file");
+    }
+
+    pub fn assert_holds<'a>(&self, blocks: impl Iterator<Item = (u64, &'a [u8])>) {
+        let file = self.file();
+        for (offset, block) in blocks.filter(|_| self.store != Store::Null) {
+            let mut stored = vec![0; block.len()];
+            file.read_exact_at(&mut stored, offset).expect("it is in the image");
+            assert!(stored == block, "a request moved the wrong data");
+        }
+        // The next contender is not to pay for this one's writes.
+        file.sync_all().expect("the store works");
+        if self.store == Store::Direct {
+            self.leave_cache();
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The block device against its peers, with a polling client.
+
+mod image;
+mod load;
+mod peers;
+mod reader;
+mod restart;
+
+use std::ops::Range;
+use std::path::Path;
+use std::process::Command;
+
+use gangway_rig::BlkClient;
+pub use image::{Store, TestImage};
+use load::Outcome;
+pub use load::{Load, READS};
+pub use peers::serve_stock;
+pub use reader::Reader;
+pub use restart::restart;
+
+use crate::Bench;
+use crate::bench::rate;
+use crate::huge_pages::HugePages;
+use crate::report::Table;
+use crate::rounds::Contender;
+
+pub fn against_peers(bench: &Bench, store: Store, load: Load) -> Vec<Table> {
+    let image = &TestImage::new(store);
+    let run = |client: BlkClient| {
+        let Outcome { rates, p50, p99 } = load.run(&mut [client], image);
+        [rates[0], p50, p99]
+    };
+    let connect =
+        |socket| BlkClient::connect(&image.directory().join(socket), 1, load.depth, load.len);
+    let serve = |peer: Command| {
+        let _peer = peers::start(peer, image);
+        run(connect(peers::SOCKET))
+    };
+
+    let mut contenders = vec![Contender::new("gangway", || {
+        let _daemon = bench.start_daemon(image.directory(), &store.flag("disk"));
+        run(connect("disk.sock"))
+    })];
+    contenders.extend(peers::storage_daemon_settings(image).into_iter().map(|setting| {
+        let name = format!("{} {setting}", peers::STORAGE_DAEMON);
+        Contender::new(name, move || serve(peers::storage_daemon(bench, store, setting)))
+    }));
+    let settings = 1..contenders.len();
+    // These two make one blocking call after the other, so other loads would tell nothing new.
+    if load.len == READS.len && !load.writes {
+        contenders.push(Contender::new("vhost-user-backend", || serve(peers::stock(bench, store))));
+        let directory = bench.options.cloud_hypervisor.iter().filter(|_| store != Store::Null);
+        contenders.extend(directory.map(|directory| {
+            Contender::new("cloud-hypervisor", || {
+                serve(peers::cloud_hypervisor(bench, directory, store))
+            })
+        }));
+    }
+    if store == Store::Direct {
+        contenders.push(Contender::new("bare io_uring", || {
+            run(BlkClient::open_direct(&image.path(), load.depth, load.len))
+        }));
+    }
+    let units = ["k IOPS", "µs, p50", "µs, p99"];
+    let mut tables = bench.compare(&units[..if load.depth == 1 { 3 } else { 1 }], &contenders);
+    keep_best(&mut tables, settings);
+    tables
+}
+
+/// Of the rows that are one peer's `settings`, only the one that does best against us keeps its ratios.
+fn keep_best(tables: &mut [Table], settings: Range<usize>) {
+    let ratio = |row: &usize| tables[0].ratios[row - 1].median;
+    let best = settings.clone().min_by(|one, other| ratio(one).total_cmp(&ratio(other)));
+    let others = best.into_iter().chain(settings.end..tables[0].rows.len());
+    tables.iter_mut().for_each(|table| table.divide(others.clone().map(|row| (0, row))));
+}
+
+/// With our own driver as the client, since libblkio needs memory slots, which SPDK may lack.
+pub fn against_spdk(bench: &Bench, program: &Path, store: Store) -> Vec<Table> {
+    let (image, _pages) = (&TestImage::new(store), HugePages::reserve());
+    let run = |socket| {
+        let mut reader = Reader::connect(&image.directory().join(socket));
+        [rate(|| reader.turn(READS.depth)) / 1e3]
+    };
+    let mut contenders = vec![Contender::new("gangway", || {
+        let _daemon = bench.start_daemon(image.directory(), &store.flag("disk"));
+        run("disk.sock")
+    })];
+    let drivers: &[&str] = if store == Store::Null { &["null"] } else { &["aio", "uring"] };
+    contenders.extend(drivers.iter().map(|driver| {
+        Contender::new(format!("SPDK {driver}"), move || {
+            let _peer = peers::start(peers::spdk(bench, program, image, driver), image);
+            run(peers::SOCKET)
+        })
+    }));
+    let mut tables = bench.compare(&["k IOPS"], &contenders);
+    keep_best(&mut tables, 1..contenders.len());
+    tables
+}
+
+/// Compares one disk alone with `busy` disks beside `idle` ones. All are connected, on one poller.
+pub fn many(bench: &Bench, store: Store, busy: usize, idle: usize) -> Vec<Table> {
+    let image = TestImage::new(store);
+    let measure = |busy: usize, idle: usize, load: Load| {
+        let disks: String =
+            (0..busy + idle).map(|number| store.flag(&number.to_string())).collect();
+        let daemon = bench.start_daemon(image.directory(), &disks);
+        let connect = |number| {
+            BlkClient::connect(&daemon.path(&format!("{number}.sock")), 1, load.slots(), load.len)
+        };
+        let mut clients: Vec<_> = (0..busy + idle).map(connect).collect();
+        let mut rates = load.run(&mut clients[..busy], &image).rates;
+        rates.sort_by(f64::total_cmp);
+        [rates.iter().sum(), rates[busy - 1] / rates[0]]
+    };
+    let mut contenders = vec![
+        Contender::new(format!("{busy} busy and {idle} idle"), || measure(busy, idle, READS)),
+        Contender::new("one alone", || measure(1, 0, READS)),
+    ];
+    if busy > 1 {
+        // One disk's buffers stay in the CPU's cache, and those of many cannot.
+        let load = Load { laps: busy, ..READS };
+        contenders.push(Contender::new("one with as many buffers", move || measure(1, 0, load)));
+    }
+    bench.compare(&["k IOPS", "best served disk over the worst"], &contenders)
+}

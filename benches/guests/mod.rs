@@ -1,0 +1,13 @@
+//! Linux guests under QEMU.
+
+mod ablation;
+mod encrypted;
+mod plain;
+mod remedies;
+mod site;
+
+pub use ablation::ablation;
+pub use encrypted::ENCRYPTED;
+pub use plain::{INTERRUPTED, POLLED};
+pub use remedies::{coalescing, moderation, polling};
+pub use site::Uplink;
