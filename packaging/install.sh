@@ -16,13 +16,13 @@ install -D -m 755 "$binary" "$root$prefix/bin/gangway"
 sed "s|/usr/bin/|$prefix/bin/|" gangway.service | put lib/systemd/system/gangway.service
 sed -f instance.sed "$root$prefix/lib/systemd/system/gangway.service" | put lib/systemd/system/gangway@.service
 put lib/sysusers.d/gangway.conf <gangway.sysusers
-"$binary" man | gzip -9n | put share/man/man8/gangway.8.gz
+"$binary" man | sed "s|/usr/share/|$prefix/share/|" | gzip -9n | put share/man/man8/gangway.8.gz
 "$binary" completions bash | put share/bash-completion/completions/gangway
 "$binary" completions zsh | put share/zsh/vendor-completions/_gangway
 "$binary" completions fish | put share/fish/vendor_completions.d/gangway.fish
 install -D -m 644 -t "$root$prefix/share/doc/gangway" ../README.md ../LICENSE
 install -D -m 644 -t "$root$prefix/share/doc/gangway/docs" ../docs/*.md
-[[ -e $root/etc/gangway/gangway.toml ]] || install -D -m 644 gangway.toml "$root/etc/gangway/gangway.toml"
+[[ -e $root/etc/gangway/gangway.toml ]] || sed "s|/usr/share/|$prefix/share/|" gangway.toml | install -D -m 644 /dev/stdin "$root/etc/gangway/gangway.toml"
 
 if [[ -z $root && -d /run/systemd/system ]]; then
     systemd-sysusers gangway.conf

@@ -55,10 +55,11 @@ impl BlkDevice {
             Contact::Read if is_inherited => self.settle(Toggle::Unknown),
             Contact::Read | Contact::Settled => {}
         }
-        if !can_flush {
-            self.disk.write_cache.set(Toggle::Off);
+        if can_flush {
+            return Durability::AsToggled;
         }
-        if can_flush { Durability::AsToggled } else { Durability::AtCompletion }
+        self.disk.write_cache.set(Toggle::Off);
+        Durability::AtCompletion
     }
 
     fn settle(&mut self, toggle: Toggle) {

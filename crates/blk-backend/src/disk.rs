@@ -67,7 +67,7 @@ impl Disk {
             Store::Image(image) => image.len(),
         };
         Self {
-            status: Arc::new(DeviceStatus::new(name, "blk")),
+            status: Arc::new(DeviceStatus::new(name)),
             counters: Arc::default(),
             store,
             serial: std::array::from_fn(|at| serial.get(at).copied().unwrap_or(0)),
@@ -115,6 +115,10 @@ impl Disk {
             Some(len) if len < present => return Err(ResizeError::WouldShrink(present)),
             len => len.unwrap_or(present),
         };
+        // The store may have been cut short beneath us.
+        if sectors_in(len, block_len) < self.sectors() {
+            return Err(ResizeError::WouldShrink(self.sectors() * SECTOR_LEN));
+        }
         if let Store::Image(image) = &self.store {
             if len > present && (image.read_only || image.geometry.is_device) {
                 return Err(ResizeError::Fixed);

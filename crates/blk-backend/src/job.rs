@@ -136,6 +136,11 @@ impl Job {
             image.awaited.fetch_sub(1, Relaxed);
         }
         match (self.call, result) {
+            // No thread could be had, so the store was never asked.
+            ((Call::Sync, Start::OnThread), Err(Errno::CANCELED)) => {
+                image.syncs.withdraw();
+                self.stage = Stage::Done(Err(Errno::CANCELED));
+            }
             ((Call::Sync, _), _) => {
                 tally.syncs += 1;
                 image.syncs.finish(result.map(drop));

@@ -61,6 +61,13 @@ impl Syncs {
         state.waiters.wake_all();
     }
 
+    /// In place of `finish`, for a sync that never began.
+    pub(crate) fn withdraw(&self) {
+        let mut state = self.state();
+        state.started -= 1;
+        state.waiters.wake_all();
+    }
+
     /// The whole procedure, for a thread that may block.
     pub(crate) fn run(&self, sync: impl Fn() -> Result<(), Errno>) -> Result<(), Errno> {
         let (ticket, waker) = (self.ticket(), Arc::new(Sleeper(thread::current())).into());
@@ -99,6 +106,8 @@ mod tests {
         let late = syncs.ticket();
         assert_eq!(ask(late), SyncTurn::Wait);
         syncs.finish(Ok(()));
+        assert_eq!(ask(late), SyncTurn::Lead);
+        syncs.withdraw();
         assert_eq!(ask(late), SyncTurn::Lead);
         syncs.finish(Err(Errno::IO));
         assert_eq!(ask(early[1]), SyncTurn::Done(Ok(())));

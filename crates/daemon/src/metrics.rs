@@ -93,7 +93,7 @@ fn render(stats: &Value) -> String {
     }
     family(
         "request_seconds_total",
-        "Time that requests spent with the store.",
+        "Time that requests spent in the daemon.",
         each(&|device| seconds(&device["request_nanos"])),
     );
     let drops = all("devices").flat_map(|device| {

@@ -45,7 +45,7 @@ impl Callers {
             let callers = Arc::clone(self);
             if thread::Builder::new().name("caller".into()).spawn(move || callers.serve()).is_err()
             {
-                let result = Err(Errno::AGAIN);
+                let result = Err(Errno::CANCELED);
                 state.done.push_back(Event::Transferred { owner, transfer, result });
                 return self.doorbell.ring();
             }

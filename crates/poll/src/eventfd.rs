@@ -80,6 +80,5 @@ fn discard_results(context: c_ulong) -> Result<(), Errno> {
 }
 
 fn check(result: c_long) -> Result<(), Errno> {
-    let last = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
-    if result < 0 { Err(last()) } else { Ok(()) }
+    if result < 0 { Err(crate::transfer::last_errno()) } else { Ok(()) }
 }

@@ -176,8 +176,7 @@ impl Transfer {
             Call::Discard { .. } => return Err(Errno::OPNOTSUPP),
             Call::Sync => return rustix::fs::fdatasync(&self.file).map(|()| 0),
         };
-        usize::try_from(count)
-            .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+        usize::try_from(count).map_err(|_| last_errno())
     }
 
     /// The call as an io_uring entry, which is valid until the transfer is next changed.
@@ -221,4 +220,8 @@ impl Transfer {
         };
         if start == Start::OnHelper { entry.flags(squeue::Flags::ASYNC) } else { entry }
     }
+}
+
+pub(crate) fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
 }

@@ -43,15 +43,14 @@ impl<T> Spool<T> {
         self.frames.back().map_or(0, |newest| newest.range.end)
     }
 
-    /// Returns the copy, or `None` if there is no room.
+    /// `None` if there is no room.
     #[inline]
-    pub fn push<F: FrameSource + ?Sized>(&mut self, note: T, frame: &F) -> Option<&[u8]> {
+    pub fn push<F: FrameSource + ?Sized>(&mut self, note: T, frame: &F) -> Option<()> {
         let start = self.find_room(frame.total_len())?;
         let range = start..start + frame.total_len();
-        let copy = &mut self.bytes[range.clone()];
-        frame.copy_out(copy);
+        frame.copy_out(&mut self.bytes[range.clone()]);
         self.frames.push_back(Spooled { note, range });
-        Some(copy)
+        Some(())
     }
 
     #[inline]

@@ -15,7 +15,6 @@ const LINES_PER_PERIOD: u32 = 20;
 #[derive(serde::Serialize)]
 pub struct DeviceStatus {
     pub name: String,
-    pub kind: &'static str,
     pub connected: AtomicBool,
     pub(crate) kicks: Counter,
     pub(crate) interrupts: Counter,
@@ -30,10 +29,9 @@ pub struct DeviceStatus {
 }
 
 impl DeviceStatus {
-    pub fn new(name: String, kind: &'static str) -> Self {
+    pub fn new(name: String) -> Self {
         Self {
             name,
-            kind,
             connected: AtomicBool::new(false),
             kicks: Counter::default(),
             interrupts: Counter::default(),

@@ -20,7 +20,7 @@ pub struct Settings {
     #[arg(long, value_name = "TIME", value_parser = spin_time)]
     max_spin: Option<Duration>,
     /// Listen here for the commands that talk to a running daemon
-    #[arg(long, value_name = "SOCKET")]
+    #[arg(long, value_name = "SOCKET", value_parser = socket_path)]
     pub control: Option<PathBuf>,
     /// Let this group use the control socket too
     #[arg(long, value_name = "GROUP", value_parser = group)]

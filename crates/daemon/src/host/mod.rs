@@ -71,8 +71,13 @@ impl Plan {
     pub fn new(Config { settings, devices }: Config) -> anyhow::Result<Self> {
         let mut entries: Vec<Entry> = devices.into_iter().map(Entry::waiting).collect();
         for saved in settings.state_file().as_deref().map_or(Ok(Vec::new()), state::load)? {
-            let device = Device::new(saved.kind, saved.origin, saved.keys)
-                .context("a live change is invalid")?;
+            let is_declared = entries.iter().any(|entry| entry.declared == saved.declared);
+            if saved.origin != Origin::Live && !is_declared {
+                continue;
+            }
+            let device = Device::new(saved.kind, saved.origin, saved.keys).with_context(|| {
+                format!("the state file's device {:?} is invalid", saved.declared)
+            })?;
             match entries.iter_mut().find(|entry| entry.device.name() == device.name()) {
                 Some(entry) if entry.declared == saved.declared => {
                     (entry.device.keys, entry.device.spec) = (device.keys, device.spec)

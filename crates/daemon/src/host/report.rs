@@ -49,7 +49,7 @@ impl Entry {
     }
 
     fn count(&self) -> Value {
-        let blank = || json!(DeviceStatus::new(self.device.name().to_owned(), ""));
+        let blank = || json!(DeviceStatus::new(self.device.name().to_owned()));
         let [mut fields, counters] = match &self.controls {
             Ok(Controls::Disk(disk)) => [json!(disk.status), json!(disk.counters)],
             Ok(Controls::Port(port)) => [json!(port.status()), json!(port.counters())],

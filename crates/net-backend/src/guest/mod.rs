@@ -69,8 +69,7 @@ impl NetDevice {
         let shards = Arc::clone(&fabric.shards);
         let shared = Arc::new(Shared::new(options, fabric.next_first_shard(), shards.len()));
         let receiver = |shard| Egress::Guest(Receiver::new(Arc::clone(&shared), shard));
-        let port =
-            fabric.add_port(DeviceStatus::new(name, "net"), port, (0..shards.len()).map(receiver));
+        let port = fabric.add_port(DeviceStatus::new(name), port, (0..shards.len()).map(receiver));
         let (transmitters, receivers) = Default::default();
         let mut device = Self { port, shared, shards, transmitters, receivers, is_away: false };
         if options.is_incoming {

@@ -91,7 +91,7 @@ fn add_port(
     egresses: impl Iterator<Item = Egress>,
     fabric: &mut Fabric,
 ) -> Arc<PortInfo> {
-    let status = DeviceStatus::new(name, "uplink");
+    let status = DeviceStatus::new(name);
     status.connected.store(true, Relaxed);
     fabric.add_port(status, options, egresses)
 }
