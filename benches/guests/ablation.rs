@@ -2,12 +2,12 @@
 
 use gangway_rig::{GuestConfig, Image, Sharing};
 
-use super::site::{Device, Site, Uplink, Workload};
+use super::site::{Device, ONE_CPU, Site, Uplink, Workload};
 use crate::Bench;
 use crate::report::Table;
 use crate::rounds::Contender;
 
-const BOUNCING: GuestConfig<'_> = GuestConfig { image: Image::Servers, ..GuestConfig::BARE };
+const BOUNCING: GuestConfig<'_> = GuestConfig { image: Image::Servers, ..ONE_CPU };
 const ZERO_COPY: GuestConfig<'_> =
     GuestConfig { parameters: "shpool=128M shpool.rx=1", ..BOUNCING };
 const GUESTS: [GuestConfig<'_>; 4] = [

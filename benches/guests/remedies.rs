@@ -3,7 +3,7 @@
 use gangway_rig::GuestConfig;
 
 use super::plain::DOWNLOAD;
-use super::site::{Counts, Site, Uplink, Work, Workload};
+use super::site::{Counts, ONE_CPU, Site, Uplink, Work, Workload};
 use crate::Bench;
 use crate::report::Table;
 use crate::rounds::Contender;
@@ -32,7 +32,7 @@ fn compare(
 
 /// `sender` is the congestion control of the host, and `hold` the value of `coalesce-hold`.
 pub fn coalescing(bench: &Bench, uplink: Uplink, sender: &str, hold: &str) -> Vec<Table> {
-    let site = Site::new(bench, uplink, DOWNLOAD, &[GuestConfig::BARE]);
+    let site = Site::new(bench, uplink, DOWNLOAD, &[ONE_CPU]);
     site.set_congestion_control(sender);
     site.send_wire_sized_segments();
     let settings = [("on", &*format!("coalesce=on coalesce-hold={hold}")), ("off", "coalesce=off")];
@@ -42,7 +42,7 @@ pub fn coalescing(bench: &Bench, uplink: Uplink, sender: &str, hold: &str) -> Ve
 
 /// The longer bound is to an emulated CPU about what the default is to a real one.
 pub fn moderation(bench: &Bench, workload: Workload) -> Vec<Table> {
-    let site = Site::new(bench, Uplink::Tap, workload, &[GuestConfig::BARE]);
+    let site = Site::new(bench, Uplink::Tap, workload, &[ONE_CPU]);
     let settings = [
         ("on", "--unset interrupt-delay"),
         ("off", "interrupt-delay=0us"),
@@ -56,6 +56,7 @@ pub fn moderation(bench: &Bench, workload: Workload) -> Vec<Table> {
 }
 
 pub fn polling(bench: &Bench, workload: Workload) -> Vec<Table> {
+    // With one CPU, Linux would have no queue to spare for polling.
     let site = Site::new(bench, Uplink::Tap, workload, &[GuestConfig::BARE]);
     let unit = format!("kicks and interrupts in 100 {}", workload.operations);
     let share =

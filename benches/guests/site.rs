@@ -11,7 +11,9 @@ use tempfile::TempDir;
 
 use crate::Bench;
 
-pub const DISK_MIB: u64 = 128;
+/// As many as it has of the host's.
+pub const ONE_CPU: GuestConfig<'_> = GuestConfig { machine: "-smp 1", ..GuestConfig::BARE };
+const DISK_MIB: u64 = 128;
 const FIRST_NUMBER: u8 = 2;
 
 #[derive(Clone, Copy)]
@@ -80,7 +82,7 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    /// Each guest has one CPU, a port, and a disk on tmpfs. The host sends with CUBIC.
+    /// Each guest has a port, and a disk on tmpfs. The host sends with CUBIC.
     pub fn new(
         bench: &'a Bench,
         uplink: Uplink,
@@ -111,7 +113,7 @@ impl<'a> Site<'a> {
             let (disk, net) = (format!("disk{number}.sock"), format!("net{number}.sock"));
             let flags =
                 if config.sharing == Sharing::All { "" } else { &bench.options.confidential };
-            let machine = &format!("-smp 1 {flags}");
+            let machine = &format!("{} {flags}", config.machine);
             let config =
                 GuestConfig { number, disks: &[&disk], net: Some(&net), machine, ..*config };
             let mut guest = Guest::boot(directory.path(), config);
