@@ -51,7 +51,7 @@ for job in "$@"; do
     firmware) wanted+=(mtools ovmf syslinux systemd-boot-efi) ;;
     kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
     series-guest) wanted+=(wireguard-tools) ;;
-    servers) wanted+=(openssl redis-tools wrk) ;;
+    servers) wanted+=(openssl redis-tools) ;;
     lint) wanted+=(g++ shellcheck) ;;
     operator) wanted+=(libvirt0 libxml2-utils tcpdump tmux) ;;
     deb) wanted+=(binutils dpkg-dev) ;;

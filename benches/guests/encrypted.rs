@@ -4,15 +4,13 @@ use std::net::TcpStream;
 use std::time::Instant;
 
 use gangway_probe::{Suite, TlsStream};
-use gangway_rig::{Guest, command, run};
+use gangway_rig::Guest;
 
+use super::clients::{CONNECTIONS, OBJECT_LEN, fetch_pages, set_values};
 use super::plain::{PERIOD, fio, receive, send};
 use super::site::{Device, Vm, Work, Workload};
 
 const SUITE: Suite = Suite::Tls13Aes128;
-const CONNECTIONS: u64 = 8;
-/// Of a page, a value, a disk request or a row.
-const OBJECT_LEN: usize = 64 << 10;
 
 const TLS: Workload = Workload {
     name: "TLS receive",
@@ -53,14 +51,14 @@ pub const ENCRYPTED: [Workload; 7] = [
         name: "nginx",
         operations: "requests",
         prepare: start_nginx,
-        run: |vm| on_ktls(vm, CONNECTIONS, fetch_pages),
+        run: |vm| on_ktls(vm, CONNECTIONS, |vm| fetch_pages(&vm.address)),
         ..TLS
     },
     Workload {
         name: "Redis",
         operations: "requests",
         prepare: start_redis,
-        run: |vm| on_ktls(vm, CONNECTIONS, set_values),
+        run: |vm| on_ktls(vm, CONNECTIONS, |vm| set_values(&vm.address)),
         ..TLS
     },
     CRYPT,
@@ -137,28 +135,6 @@ fn start_nginx(guest: &mut Guest) {
     ));
 }
 
-fn fetch_pages(vm: &mut Vm) -> Work {
-    let flags =
-        format!("-t 1 -c {CONNECTIONS} -d {} https://{}/page", PERIOD.as_secs(), vm.address);
-    let report = run(&mut command("wrk", &flags));
-    assert!(!report.contains("Non-2xx") && !report.contains("errors"), "{report}");
-    let figure = |text: Option<&str>| text?.trim().parse::<f64>().ok();
-    let find = |read: fn(&str) -> Option<&str>| {
-        figure(report.lines().find_map(read)).expect("wrk reports it")
-    };
-    let operations = find(|line| Some(line.split_once("requests in")?.0));
-    objects(operations, operations / find(|line| line.strip_prefix("Requests/sec:")))
-}
-
-fn objects(operations: f64, seconds: f64) -> Work {
-    Work { operations, bytes: operations * OBJECT_LEN as f64, seconds }
-}
-
-/// As many as fill the period, by the last run.
-fn planned_count(vm: &Vm) -> u64 {
-    vm.last_rate.map_or(100, |rate| (rate * PERIOD.as_secs_f64()).ceil() as u64)
-}
-
 fn start_redis(guest: &mut Guest) {
     set_up_openssl(guest);
     guest.run(&format!(
@@ -166,17 +142,6 @@ fn start_redis(guest: &mut Guest) {
          --port 0 --tls-port 6379 --tls-cert-file /tmp/certificate --tls-key-file /tmp/key --tls-auth-clients no \
          --tls-protocols TLSv1.2 --tls-ciphers {CIPHER}; until netstat -ltn | grep :6379; do sleep 0.1; done"
     ));
-}
-
-fn set_values(vm: &mut Vm) -> Work {
-    let count = planned_count(vm);
-    let flags = format!(
-        "-h {} --tls --insecure -c {CONNECTIONS} -t set -d {OBJECT_LEN} -n {count} --csv",
-        vm.address
-    );
-    let report = run(&mut command("redis-benchmark", &flags));
-    let rate = report.lines().last().and_then(|row| row.split('"').nth(3)?.parse::<f64>().ok());
-    objects(count as f64, count as f64 / rate.expect("redis-benchmark reports it"))
 }
 
 fn encrypt(guest: &mut Guest, flags: &str) {
@@ -194,11 +159,13 @@ fn make_database(guest: &mut Guest) {
 
 /// Each commit replaces one of 100 rows, and is synced.
 fn commit_rows(vm: &mut Vm) -> Work {
-    let count = planned_count(vm);
+    // As many as fill the period, by the last run.
+    let count = vm.last_rate.map_or(100.0, |rate| (rate * PERIOD.as_secs_f64()).ceil());
     vm.guest.run(&format!(
         "seq {count} | sed 's/.*/replace into t values (& % 100, randomblob({OBJECT_LEN}));/' >/tmp/script"
     ));
     let start = Instant::now();
     vm.guest.run("sqlite3 -bail -cmd 'pragma synchronous = full' /data/db </tmp/script");
-    objects(count as f64, start.elapsed().as_secs_f64())
+    let seconds = start.elapsed().as_secs_f64();
+    Work { operations: count, bytes: count * OBJECT_LEN as f64, seconds }
 }

@@ -1,6 +1,7 @@
 //! Linux guests under QEMU.
 
 mod ablation;
+mod clients;
 mod encrypted;
 mod plain;
 mod remedies;
