@@ -22,6 +22,7 @@ put lib/sysusers.d/gangway.conf <gangway.sysusers
 "$binary" completions fish | put share/fish/vendor_completions.d/gangway.fish
 install -D -m 644 -t "$root$prefix/share/doc/gangway" ../README.md ../LICENSE
 install -D -m 644 -t "$root$prefix/share/doc/gangway/docs" ../docs/*.md
+install -D -m 644 -t "$root$prefix/share/doc/gangway/docs/charts" ../docs/charts/*.svg
 [[ -e $root/etc/gangway/gangway.toml ]] || sed "s|/usr/share/|$prefix/share/|" gangway.toml | install -D -m 644 /dev/stdin "$root/etc/gangway/gangway.toml"
 
 if [[ -z $root && -d /run/systemd/system ]]; then
