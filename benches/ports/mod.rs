@@ -7,7 +7,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gangway_rig::{Pages, Process, VirtioUser, command, run, testpmd, wait_until};
+use gangway_rig::{Pages, Process, VirtioUser, testpmd, wait_until};
 pub use library::udp_echo;
 pub use merging::{many_flows, round_trips};
 
@@ -69,7 +69,7 @@ fn race(
     contenders.extend(cloud_hypervisor.map(|programs| {
         Contender::new("cloud-hypervisor", || {
             // A TAP outlives its last backend for a moment, and this one would not wait.
-            wait_until("the TAP is free", || !run(&mut command("ip", "link")).contains("tap0"));
+            wait_until("the TAP is free", || !bench.network.ip("link").contains("tap0"));
             let directory = scratch();
             let peer =
                 bench.peer(programs.join("vhost_user_net"), "--net-backend socket=a.sock,tap=tap0");
