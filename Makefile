@@ -2,6 +2,7 @@
 INSTALL = scripts/install-packages.sh
 GUEST = target/guest
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
+TOOLS = $(or $(CARGO_TARGET_DIR),target)/guest-tools
 # A config from guest-driver/linux/config.
 KERNEL = built-in
 # Network namespaces, loop devices and huge pages take root. Builds never run as root.
@@ -10,11 +11,11 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 IGNORED_TESTS = cargo test --workspace --locked $(AS_ROOT) --test black-box -- \
 	--ignored --test-threads=1 --show-output
 
-.PHONY: build install deb demo test test-package guest-kernel test-guest soak fuzz bench bench-guests lint guest-tools
+.PHONY: build install deb demo check check-all test test-package guest-kernel test-guest soak fuzz bench bench-guests lint guest-tools
 
 build:
 	@$(INSTALL) build
-	cargo build --release --locked
+	cargo build --release --locked --package gangway
 
 # It builds nothing, so that it can run under sudo. It takes PREFIX and DESTDIR.
 install:
@@ -27,7 +28,15 @@ deb: build
 	packaging/build-deb.sh $(RELEASE)/gangway target/gangway.deb
 
 demo: build $(GUEST)/initramfs
-	@cargo run --release --locked $(AS_ROOT) --example demo -- $(RELEASE)/gangway
+	@cargo run --locked $(AS_ROOT) --example demo -- $(RELEASE)/gangway
+
+# Leaves out a slow suite that has passed on the same inputs.
+check: lint test
+	@scripts/slow-suite.sh test-package $(SLOW_SUITES)
+	@scripts/slow-suite.sh test-guest $(SLOW_SUITES)
+
+check-all:
+	@$(MAKE) check SLOW_SUITES=--always
 
 test: $(GUEST)/initramfs target/tools/promtool
 	@$(INSTALL) build peers firmware operator
@@ -48,8 +57,8 @@ guest-kernel:
 test-guest: $(GUEST)/initramfs
 	@$(INSTALL) build kernel series-guest
 	guest-driver/linux/build.sh checkpatch
-	cargo build --release --locked --package gangway-probe --package gangway-pmd --bins --examples
-	@scripts/build-series-guest.sh $(GUEST)/series $(KERNEL) $(RELEASE)/probe $(RELEASE)/examples/echo $(RELEASE)/examples/read_disk
+	cargo build --profile guest-tools --locked --package gangway-probe --package gangway-pmd --bins --examples
+	@scripts/build-series-guest.sh $(GUEST)/series $(KERNEL) $(TOOLS)/probe $(TOOLS)/examples/echo $(TOOLS)/examples/read_disk
 	$(IGNORED_TESTS) guest_kernel::$(ONLY)
 
 soak:
@@ -66,8 +75,8 @@ bench:
 
 bench-guests: $(GUEST)/initramfs
 	@$(INSTALL) build kernel servers
-	cargo build --release --locked --package gangway-probe
-	@scripts/build-servers-guest.sh $(GUEST)/servers $(RELEASE)/probe
+	cargo build --profile guest-tools --locked --package gangway-probe
+	@scripts/build-servers-guest.sh $(GUEST)/servers $(TOOLS)/probe
 	cargo bench --locked $(AS_ROOT) --bench peers -- "$(ONLY)" --guests $(FLAGS)
 
 lint:

@@ -8,9 +8,14 @@ set -euo pipefail
 export LC_ALL=C
 unset MAKEFLAGS MAKELEVEL
 
+# Debian offers only its latest release. So the cache keeps the first source that it gets for this
+# number, and an update at Debian rebuilds nothing until the number is raised.
+pinned=6.12.122
+
 job=${1:-built-in}
 here=$(realpath "$(dirname "$0")")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/gangway/linux
+package=$cache/source-$pinned.deb
 source=$cache/source
 objects=$cache/objects
 patches=("$here"/patches/*.patch "$here"/test-only/*.patch)
@@ -21,10 +26,22 @@ die() {
     exit 1
 }
 
-# Names what comes of Debian's current source, this script, and the given files.
+download_source() {
+    local version download=$cache/download
+    [[ ! -e $package ]] || return 0
+    rm -rf "$download" "$cache"/source-*.deb
+    mkdir "$download"
+    (cd "$download" && "$here/../../scripts/download-package.sh" 'linux-source-6\.12')
+    version=$(dpkg-deb --field "$download"/*.deb Version)
+    [[ $version == "$pinned"-* ]] || echo "Debian offers $version in place of $pinned; using that"
+    mv "$download"/*.deb "$package"
+    rmdir "$download"
+}
+
+# Names what comes of the source, this script, and the given files.
 key() {
     {
-        apt-cache show --no-all-versions linux-source-6.12 | grep '^Version:' || true
+        dpkg-deb --field "$package" Version
         cat "$here/build.sh" "$@"
     } | sha256sum | cut -c 1-16
 }
@@ -35,9 +52,8 @@ update_source() {
     [[ ! -e $source/.key || $(<"$source/.key") != "$wanted" ]] || return 0
     rm -rf "$fresh" "$source/.key"
     mkdir -p "$fresh/tree"
-    (cd "$fresh" && "$here/../../scripts/download-package.sh" 'linux-source-6\.12')
     echo "Unpacking and patching"
-    dpkg-deb --fsys-tarfile "$fresh"/*.deb | tar -xO ./usr/src/linux-source-6.12.tar.xz |
+    dpkg-deb --fsys-tarfile "$package" | tar -xO ./usr/src/linux-source-6.12.tar.xz |
         xz --decompress --threads=0 | tar -x --strip-components=1 --directory="$fresh/tree"
     for patch in "${patches[@]}"; do
         patch --directory="$fresh/tree" --strip=1 --batch --silent --no-backup-if-mismatch <"$patch" ||
@@ -90,6 +106,7 @@ build() {
 mkdir -p "$cache"
 exec 9>"$cache/lock"
 flock 9
+download_source >&2
 
 if [[ $job == checkpatch ]]; then
     update_source >&2
