@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use criterion::{Bencher, Criterion};
 use etherparse::checksum::Sum16BitWords;
+use gangway_packet::checksum::finish_checksum;
+use gangway_packet::{Capabilities, Offload};
 use gangway_pmd::raw::{Ring, SharedMemory};
-use gangway_reassembly::{Capabilities, Coalescer, Offload, Output, Rules, finish_checksum};
+use gangway_reassembly::{Coalescer, Output, Rules};
 use gangway_rig::frames::Flow;
 use gangway_rig::random_bytes;
 use gangway_vring::{GuestMemory, Queue, RegionLayout, RingFeatures, RingLayout};

@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::num::NonZeroU16;
 
-use gangway_reassembly::{Gso, GsoKind, IpVersion, segment};
+use gangway_packet::{Gso, GsoKind, IpVersion};
+use gangway_reassembly::segment;
 use gangway_rig::{HOST_V4, HOST_V6, Network, random_bytes, serve_once};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with, sockopt};
 use virtio_bindings::virtio_net::VIRTIO_NET_F_GUEST_ECN;
@@ -127,7 +128,7 @@ fn capture(host: std::net::IpAddr) -> Vec<Vec<u8>> {
         let len = rustix::io::read(&tap, &mut bytes).ok()?;
         let mut frame = [&mac(2), &mac(1), &bytes[12..len]].concat();
         // The loopback device leaves this undone.
-        gangway_reassembly::finish_checksum(&mut frame, transport, 16);
+        gangway_packet::checksum::finish_checksum(&mut frame, transport, 16);
         Some(frame)
     });
     let from_server =

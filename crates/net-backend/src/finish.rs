@@ -1,6 +1,8 @@
 //! Does offloads in software, for a receiver that lacks them.
 
-use gangway_reassembly::{Checksum, FrameSource, Offload, finish_checksum, segment};
+use gangway_packet::checksum::finish_checksum;
+use gangway_packet::{Checksum, Offload};
+use gangway_reassembly::{FrameSource, segment};
 
 use crate::Tally;
 use crate::frame::Frame;

@@ -2,14 +2,15 @@
 
 use std::time::Instant;
 
+use gangway_packet::Offload;
 use gangway_poll::Throttle;
-use gangway_reassembly::{FrameSource, Offload, Pieces};
+use gangway_reassembly::{FrameSource, Pieces};
 use gangway_vring::GuestBytes;
 
 use crate::MacAddress;
 use crate::header::{self, HEADER_LEN};
 
-pub(crate) const ETHERNET_HEADER_LEN: usize = 14;
+pub(crate) const ETHERNET_HEADER_LEN: usize = gangway_packet::ethernet::HEADER_LEN;
 /// The largest IPv6 packet, behind two VLAN tags.
 pub(crate) const MAX_FRAME_LEN: usize = ETHERNET_HEADER_LEN + 8 + 40 + 65535;
 /// How much of a guest's frame is copied to private memory. It covers IPv6 and the longest TCP

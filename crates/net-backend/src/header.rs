@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU16;
 
-use gangway_reassembly::{Capabilities, Checksum, Gso, GsoKind, IpVersion, Offload};
+use gangway_packet::{Capabilities, Checksum, Gso, GsoKind, IpVersion, Offload};
 use gangway_session::Features;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CSUM, VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_ECN, VIRTIO_NET_F_GUEST_TSO4,

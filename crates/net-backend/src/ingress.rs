@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use gangway_packet::Offload;
+use gangway_packet::ethernet::Tags;
 use gangway_poll::{Context, Pause, TaskId};
-use gangway_reassembly::{Offload, rule_frame};
+use gangway_reassembly::rule_frame;
 use gangway_vring::Window;
 
 use crate::frame::{ETHERNET_HEADER_LEN, Frame};
@@ -13,7 +15,7 @@ use crate::lane::{Note, Ticket};
 use crate::mac_table::{Sighting, Station};
 use crate::port::PortInfo;
 use crate::shard::Shard;
-use crate::vlan::{self, Tags};
+use crate::vlan;
 use crate::{MacAddress, Tally};
 
 /// A turn ends once it has handed receivers this many segments. A large frame may have to be cut

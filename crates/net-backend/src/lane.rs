@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
-use gangway_reassembly::{FrameSource, Offload, Spool};
+use gangway_packet::Offload;
+use gangway_reassembly::{FrameSource, Spool};
 use rtrb::{Consumer, Producer, RingBuffer};
 use rustix::event::{EventfdFlags, eventfd};
 

@@ -13,7 +13,6 @@ mod handle;
 mod header;
 mod ingress;
 mod lane;
-mod mac;
 mod mac_table;
 mod port;
 mod shard;
@@ -22,10 +21,10 @@ mod uplink;
 mod vlan;
 
 pub use fabric::Fabric;
+pub use gangway_packet::MacAddress;
 pub use gangway_reassembly::Rules;
 pub use guest::{GuestOptions, NetDevice};
 pub use handle::{Observer, PortHandle};
-pub use mac::MacAddress;
 pub use port::{PortOptions, Rates};
 pub use uplink::{TapError, Uplink, XdpError, check_interface_name};
 

@@ -1,42 +1,10 @@
-//! Reads, adds and removes 802.1Q tags.
+//! Adds and removes 802.1Q tags.
 
-use gangway_reassembly::{Checksum, Gso, Offload, Pieces};
+use gangway_packet::ethernet::{CUSTOMER_TAG, FIRST_TAG, TAG_LEN};
+use gangway_packet::{Checksum, Gso, Offload};
+use gangway_reassembly::Pieces;
 
 use crate::frame::{ETHERNET_HEADER_LEN, Frame, HEAD_LEN, Tail};
-
-/// The VLAN of frames that have no tag, and come from no access port.
-pub(crate) const UNTAGGED: u16 = 0;
-
-const CUSTOMER_TAG: u16 = 0x8100;
-const SERVICE_TAG: u16 = 0x88a8;
-const TAG_LEN: usize = 4;
-const FIRST_TAG: usize = 12;
-
-/// What a frame's link header says.
-pub(crate) struct Tags {
-    pub(crate) any: bool,
-    /// From the outer tag, if that is an 802.1Q one.
-    pub(crate) vlan: u16,
-    /// Behind all tags.
-    pub(crate) ether_type: u16,
-}
-
-impl Tags {
-    /// `None` if the head ends among the tags.
-    #[inline]
-    pub(crate) fn parse(head: &[u8]) -> Option<Self> {
-        let word = |at: usize| head.get(at..)?.first_chunk().copied().map(u16::from_be_bytes);
-        let mut at = FIRST_TAG;
-        while matches!(word(at)?, CUSTOMER_TAG | SERVICE_TAG) {
-            at += TAG_LEN;
-        }
-        let vlan = match word(FIRST_TAG)? {
-            CUSTOMER_TAG => word(FIRST_TAG + 2)? & 0xfff,
-            _ => UNTAGGED,
-        };
-        Some(Self { any: at > FIRST_TAG, vlan, ether_type: word(at)? })
-    }
-}
 
 /// Passes `emit` the frame with a tag for `vlan` added or, for `None`, with its outer tag removed.
 /// Returns `None` if the frame's offloads do not allow that.

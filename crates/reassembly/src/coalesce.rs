@@ -4,13 +4,13 @@ use std::hash::{BuildHasher, Hasher};
 use std::time::Instant;
 
 use foldhash::fast::RandomState;
+use gangway_packet::{Capabilities, GsoKind, Layout, Offload, Packet};
 use hashbrown::HashTable;
 use slab::Slab;
 
-use crate::flow::{Flow, Store};
+use crate::flow::{Flow, HeldSegments};
 use crate::merge::Segment;
-use crate::packet::{Layout, Packet};
-use crate::{Capabilities, FrameSource, GsoKind, Offload, Pieces, Rules};
+use crate::{FrameSource, Pieces, Rules};
 
 const MAX_FLOWS: usize = 1024;
 
@@ -37,7 +37,7 @@ pub enum Verdict {
 pub struct Coalescer {
     receiver: Capabilities,
     rules: Rules,
-    store: Store,
+    store: HeldSegments,
     flows: Slab<Flow>,
     /// The flows' numbers by their keys. Two flows with one key would only flush each other, and a
     /// sender cannot aim for that, since the hash has a secret seed.
@@ -50,7 +50,7 @@ impl Coalescer {
         Self {
             receiver,
             rules,
-            store: Store::new(),
+            store: HeldSegments::new(),
             flows: Slab::with_capacity(MAX_FLOWS),
             // A table that is at most half full is cleaned in place, and never grows.
             table: HashTable::with_capacity(2 * MAX_FLOWS + 2),

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
+use gangway_packet::Layout;
 
 use crate::merge::{MAX_LEN, Run, Segment, headers_match};
-use crate::packet::Layout;
 use crate::spool::Spooled;
 use crate::{FrameSource, Output, Pieces, Rules, Spool};
 
@@ -24,13 +24,13 @@ struct Held {
 }
 
 /// The segments of all flows, in the order of their arrival.
-pub(crate) struct Store {
+pub(crate) struct HeldSegments {
     spool: Spool<Held>,
     /// Full width, since a narrow store that is read back wide stalls the CPU.
     oldest: usize,
 }
 
-impl Store {
+impl HeldSegments {
     pub(crate) fn new() -> Self {
         Self { spool: Spool::new(MAX_HELD_SEGMENTS), oldest: 0 }
     }
@@ -111,7 +111,7 @@ impl Flow {
         (number, key): (usize, u64),
         since: Instant,
         (layout, first, frame): (Layout, Segment, &F),
-        store: &mut Store,
+        store: &mut HeldSegments,
     ) -> Option<Self> {
         let serial = store.add(number, first, frame)?;
         let len = i32::from(first.payload_len);
@@ -134,7 +134,7 @@ impl Flow {
         &mut self,
         number: usize,
         (layout, segment, frame): (Layout, Segment, &F),
-        store: &mut Store,
+        store: &mut HeldSegments,
     ) -> bool {
         let bytes = self.bytes_of(segment);
         let span = self.span.start.min(bytes.start)..self.span.end.max(bytes.end);
@@ -165,7 +165,7 @@ impl Flow {
 
     /// Where `bytes` belong among the members, unless some of them are held already.
     #[inline]
-    fn find_gap(&self, bytes: &Range<i32>, store: &Store) -> Option<usize> {
+    fn find_gap(&self, bytes: &Range<i32>, store: &HeldSegments) -> Option<usize> {
         if bytes.start >= self.span.end {
             return Some(self.members.len());
         }
@@ -186,7 +186,7 @@ impl Flow {
     /// Emits all that is held. Frames leave in the order in which their first segments came, so a
     /// segment that stays alone overtakes nothing.
     #[inline]
-    pub(crate) fn release(&self, store: &mut Store, emit: &mut impl FnMut(Output<'_>)) {
+    pub(crate) fn release(&self, store: &mut HeldSegments, emit: &mut impl FnMut(Output<'_>)) {
         if let [only] = self.members[..] {
             let (segment, frame) = store.get(only);
             let (offload, buffer) = (segment.offload(), &store.spool.bytes[..]);
@@ -216,7 +216,7 @@ impl Flow {
         &self,
         run: &Run,
         members: &[Serial],
-        store: &mut Store,
+        store: &mut HeldSegments,
         emit: &mut impl FnMut(Output<'_>),
     ) {
         let payload = |member: &Serial| {

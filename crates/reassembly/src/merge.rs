@@ -5,9 +5,11 @@
 
 use std::num::NonZeroU16;
 
-use crate::checksum::{INTACT, sum};
-use crate::packet::{Layout, ipv4, read_u16, tcp};
-use crate::{Checksum, FrameSource, Gso, GsoKind, IpVersion, Offload};
+use gangway_packet::checksum::{INTACT, sum};
+use gangway_packet::fields::{ipv4, read_u16, tcp};
+use gangway_packet::{Checksum, Gso, GsoKind, IpVersion, Layout, Offload};
+
+use crate::FrameSource;
 
 /// The longest merged frame. It fits IP's length fields, and any driver's largest buffer.
 pub(crate) const MAX_LEN: usize = 65535;

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use crate::Rules;
 
-/// IEEE 802's first EtherType for local use.
-pub const ETHER_TYPE: u16 = 0x88b5;
+pub const ETHER_TYPE: u16 = gangway_packet::ethernet::LOCAL_ETHER_TYPE;
 /// The group address that no bridge forwards, in case the device is not ours.
 const NEAREST_BRIDGE: [u8; 6] = [0x01, 0x80, 0xc2, 0, 0, 0x0e];
 const DAEMON: [u8; 6] = *b"\x02gangw";

@@ -1,7 +1,8 @@
 //! Cuts a large TCP or UDP frame into segments, for a receiver that cannot take it whole.
 
-use crate::packet::{Packet, ipv4, read_u16, tcp, write_u16};
-use crate::{Gso, GsoKind, IpVersion, finish_checksum};
+use gangway_packet::checksum::finish_checksum;
+use gangway_packet::fields::{ipv4, read_u16, tcp, write_u16};
+use gangway_packet::{Gso, GsoKind, IpVersion, Packet};
 
 /// Each segment repeats the headers, so long ones would multiply a sender's bytes.
 const MAX_HEADER_LEN: usize = 256;

@@ -3,7 +3,7 @@
 //! A frame is plain if it has no offloads and lies in one buffer. In a run, all have the Ethernet
 //! header of a frame that the switch has just sent, unchanged, to this same ring.
 
-use gangway_reassembly::Offload;
+use gangway_packet::Offload;
 use gangway_vring::{Queue, Window};
 
 use crate::frame::{ETHERNET_HEADER_LEN, MAX_FRAME_LEN};

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use gangway_packet::Offload;
 use gangway_poll::TaskHandle;
-use gangway_reassembly::Offload;
 
 use crate::frame::Frame;
 use crate::ingress::Source;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use gangway_reassembly::flow_hash;
+use gangway_packet::flow_hash;
 use gangway_session::Virtqueue;
 use gangway_vring::Queue;
 

@@ -1,6 +1,7 @@
 //! Puts frames into a guest's receive buffers, in a form that the guest has agreed to.
 
-use gangway_reassembly::{Capabilities, Checksum, Offload, Spool};
+use gangway_packet::{Capabilities, Checksum, Offload};
+use gangway_reassembly::Spool;
 use gangway_session::{Features, Virtqueue};
 use gangway_vring::{Chain, GuestBytes};
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;

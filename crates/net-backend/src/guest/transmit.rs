@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
+use gangway_packet::{Capabilities, Checksum};
 use gangway_poll::{Context, Task};
-use gangway_reassembly::{Capabilities, Checksum};
 use gangway_session::Virtqueue;
 use gangway_vring::Chain;
 

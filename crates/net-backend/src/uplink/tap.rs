@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
-use gangway_reassembly::Capabilities;
+use gangway_packet::Capabilities;
 use gangway_session::while_busy;
 use libc::{c_int, c_uint};
 

@@ -6,7 +6,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use gangway_reassembly::{Capabilities, FrameSource};
+use gangway_packet::Capabilities;
+use gangway_reassembly::FrameSource;
 use gangway_session::DeviceStatus;
 use rustix::io::{Errno, read, write, writev};
 

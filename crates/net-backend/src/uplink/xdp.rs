@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use gangway_reassembly::Capabilities;
+use gangway_packet::Capabilities;
 use gangway_session::{DeviceStatus, while_busy};
 use rustix::io::Errno;
 use xdp::nic::NicIndex;

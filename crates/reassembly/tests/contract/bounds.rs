@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use gangway_reassembly::{Capabilities, Coalescer, Offload, Rules};
+use gangway_packet::{Capabilities, Offload};
+use gangway_reassembly::{Coalescer, Rules};
 
 use crate::frames::*;
 use crate::queue::*;

@@ -3,7 +3,8 @@
 use std::num::NonZeroU16;
 
 use etherparse::{EtherType, IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
-use gangway_reassembly::{Gso, GsoKind, IpVersion, Uncuttable, segment};
+use gangway_packet::{Gso, GsoKind, IpVersion};
+use gangway_reassembly::{Uncuttable, segment};
 
 use crate::frames::*;
 

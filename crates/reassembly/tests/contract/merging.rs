@@ -1,6 +1,8 @@
 //! What is merged, and into what.
 
-use gangway_reassembly::{Capabilities, Checksum, Offload, Rules, finish_checksum, flow_hash};
+use gangway_packet::checksum::finish_checksum;
+use gangway_packet::{Capabilities, Checksum, Offload, flow_hash};
+use gangway_reassembly::Rules;
 
 use crate::frames::*;
 use crate::queue::*;

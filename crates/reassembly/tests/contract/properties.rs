@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use etherparse::{SlicedPacket, TransportSlice};
-use gangway_reassembly::{Capabilities, Checksum, Rules, flow_hash};
+use gangway_packet::{Capabilities, Checksum, flow_hash};
+use gangway_reassembly::Rules;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use gangway_reassembly::{Capabilities, Coalescer, Offload, Output, Rules, Verdict, segment};
+use gangway_packet::{Capabilities, Offload};
+use gangway_reassembly::{Coalescer, Output, Rules, Verdict, segment};
 
 pub type Delivered = Vec<(Offload, Vec<u8>)>;
 

@@ -1,14 +1,14 @@
 //! The Internet checksum (RFC 1071), with the widest vectors that the CPU has.
 
-use crate::packet::tcp;
+use crate::fields::tcp;
 
-pub(crate) const INTACT: u16 = 0xffff;
+pub const INTACT: u16 = 0xffff;
 /// A header is summed sooner than the vector loop is entered.
 const MIN_VECTOR_LEN: usize = 64;
 
 /// The folded one's-complement sum of `bytes`, added to `seed`. Intact data sums to `INTACT`.
 #[inline]
-pub(crate) fn sum(seed: u16, bytes: &[u8]) -> u16 {
+pub fn sum(seed: u16, bytes: &[u8]) -> u16 {
     // The sum is the same in either byte order, but for a swap at the end.
     let (words, rest) = bytes.as_chunks();
     let total = if bytes.len() < MIN_VECTOR_LEN {

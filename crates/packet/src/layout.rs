@@ -6,63 +6,30 @@ use etherparse::{EtherType, IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice, TcpHeade
 
 use crate::IpVersion;
 use crate::checksum::sum;
+use crate::fields::{ipv4, ipv6, read_u16, read_u32, tcp, udp, write_u16};
 
 const MAX_VLAN_TAGS: usize = 2;
 const IPV6_HEADER_LEN: usize = 40;
 
-/// Offsets in an IPv4 header.
-pub(crate) mod ipv4 {
-    pub(crate) const TOTAL_LEN: usize = 2;
-    pub(crate) const ID: usize = 4;
-    pub(crate) const FLAGS: usize = 6;
-    pub(crate) const CHECKSUM: usize = 10;
-    pub(crate) const DONT_FRAGMENT: u8 = 0x40;
-}
-
-/// Offsets in a UDP header.
-mod udp {
-    pub(super) const LEN: usize = 4;
-    pub(super) const CHECKSUM: usize = 6;
-    pub(super) const PAYLOAD: usize = 8;
-}
-
-/// Offsets in an IPv6 header.
-mod ipv6 {
-    pub(crate) const PAYLOAD_LEN: usize = 4;
-}
-
-/// Offsets and flags in a TCP header.
-pub(crate) mod tcp {
-    pub(crate) const SEQUENCE: usize = 4;
-    pub(crate) const FLAGS: usize = 13;
-    pub(crate) const CHECKSUM: usize = 16;
-
-    pub(crate) const FIN: u8 = 0x01;
-    pub(crate) const PSH: u8 = 0x08;
-    pub(crate) const ACK: u8 = 0x10;
-    pub(crate) const ECE: u8 = 0x40;
-    pub(crate) const CWR: u8 = 0x80;
-}
-
 /// Where an IP packet's parts lie in its frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Ip {
-    pub(crate) version: IpVersion,
-    pub(crate) start: usize,
+pub struct Ip {
+    pub version: IpVersion,
+    pub start: usize,
     /// Past any options and skippable extension headers.
-    pub(crate) transport: usize,
+    pub transport: usize,
     protocol: IpNumber,
     fragment: bool,
 }
 
 /// Where a TCP segment's or UDP datagram's parts lie in its frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Layout {
-    pub(crate) ip: Ip,
-    pub(crate) payload: usize,
+pub struct Layout {
+    pub ip: Ip,
+    pub payload: usize,
 }
 
-pub(crate) enum Packet {
+pub enum Packet {
     Tcp(Layout),
     Udp(Layout),
     /// May belong to a TCP flow, but we cannot tell which.
@@ -85,6 +52,7 @@ impl Ip {
         None
     }
 
+    #[inline]
     fn parse_v4(frame: &[u8], start: usize) -> Option<Self> {
         let header = Ipv4HeaderSlice::from_slice(&frame[start..]).ok()?;
         Some(Self {
@@ -96,6 +64,7 @@ impl Ip {
         })
     }
 
+    #[inline]
     fn parse_v6(frame: &[u8], start: usize) -> Option<Self> {
         let mut protocol = Ipv6HeaderSlice::from_slice(&frame[start..]).ok()?.next_header();
         let mut transport = start + IPV6_HEADER_LEN;
@@ -110,19 +79,22 @@ impl Ip {
     }
 
     /// The source and destination addresses.
-    pub(crate) fn addresses(&self) -> Range<usize> {
+    #[inline]
+    pub fn addresses(&self) -> Range<usize> {
         match self.version {
             IpVersion::V4 => self.start + 12..self.start + 20,
             IpVersion::V6 => self.start + 8..self.start + IPV6_HEADER_LEN,
         }
     }
 
-    pub(crate) fn has_options(&self) -> bool {
+    #[inline]
+    pub fn has_options(&self) -> bool {
         self.transport != self.addresses().end
     }
 
     /// Where the packet says that it ends. Anything after that is padding.
-    pub(crate) fn end(&self, frame: &[u8]) -> usize {
+    #[inline]
+    pub fn end(&self, frame: &[u8]) -> usize {
         match self.version {
             IpVersion::V4 => {
                 self.start + usize::from(read_u16(frame, self.start + ipv4::TOTAL_LEN))
@@ -137,7 +109,7 @@ impl Ip {
 impl Packet {
     /// `frame` need only hold the headers.
     #[inline]
-    pub(crate) fn parse(frame: &[u8]) -> Self {
+    pub fn parse(frame: &[u8]) -> Self {
         let Some(ip) = Ip::parse(frame) else { return Self::Other };
         if ip.protocol == IpNumber::UDP
             && !ip.fragment
@@ -161,33 +133,35 @@ impl Packet {
 
 impl Layout {
     #[inline]
-    pub(crate) fn ports(&self, frame: &[u8]) -> u32 {
+    pub fn ports(&self, frame: &[u8]) -> u32 {
         read_u32(frame, self.ip.transport)
     }
 
-    pub(crate) fn checksum_offset(&self) -> usize {
+    #[inline]
+    pub fn checksum_offset(&self) -> usize {
         if self.ip.protocol == IpNumber::TCP { tcp::CHECKSUM } else { udp::CHECKSUM }
     }
 
     /// For TCP only, as is `sequence`.
     #[inline]
-    pub(crate) fn flags(&self, frame: &[u8]) -> u8 {
+    pub fn flags(&self, frame: &[u8]) -> u8 {
         frame[self.ip.transport + tcp::FLAGS]
     }
 
     #[inline]
-    pub(crate) fn sequence(&self, frame: &[u8]) -> u32 {
+    pub fn sequence(&self, frame: &[u8]) -> u32 {
         read_u32(frame, self.ip.transport + tcp::SEQUENCE)
     }
 
     /// The sum of the pseudo-header, for a segment that ends at `end`.
-    pub(crate) fn pseudo_sum(&self, frame: &[u8], end: usize) -> u16 {
+    #[inline]
+    pub fn pseudo_sum(&self, frame: &[u8], end: usize) -> u16 {
         let [high, low] = ((end - self.ip.transport) as u16).to_be_bytes();
         sum(sum(0, &frame[self.ip.addresses()]), &[0, self.ip.protocol.0, high, low])
     }
 
     /// Makes the headers fit a frame that ends at `end`, and leaves the transport's checksum partial.
-    pub(crate) fn fit_headers(&self, frame: &mut [u8], end: usize) {
+    pub fn fit_headers(&self, frame: &mut [u8], end: usize) {
         let Ip { start, transport, .. } = self.ip;
         match self.ip.version {
             IpVersion::V4 => {
@@ -218,19 +192,4 @@ pub fn flow_hash(frame: &[u8]) -> u32 {
             .wrapping_mul(0x9e37_79b9_7f4a_7c15)
     };
     (words.fold(0, mix) >> 32) as u32
-}
-
-#[inline]
-fn read_u32(frame: &[u8], at: usize) -> u32 {
-    let bytes = &frame[at..at + 4];
-    u32::from_be_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
-}
-
-#[inline]
-pub(crate) fn read_u16(frame: &[u8], at: usize) -> u16 {
-    u16::from_be_bytes([frame[at], frame[at + 1]])
-}
-
-pub(crate) fn write_u16(frame: &mut [u8], at: usize, value: u16) {
-    frame[at..at + 2].copy_from_slice(&value.to_be_bytes());
 }

@@ -8,21 +8,21 @@ pub struct MacAddress(u64);
 
 impl MacAddress {
     /// Where frames go that tell the other end of a link to stop sending.
-    pub(crate) const PAUSE: Self = Self::new([0x01, 0x80, 0xc2, 0, 0, 0x01]);
+    pub const PAUSE: Self = Self::new([0x01, 0x80, 0xc2, 0, 0, 0x01]);
 
     #[inline]
-    pub(crate) const fn new([a, b, c, d, e, f]: [u8; 6]) -> Self {
+    pub const fn new([a, b, c, d, e, f]: [u8; 6]) -> Self {
         Self(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
     }
 
     #[inline]
-    pub(crate) fn is_group(self) -> bool {
+    pub fn is_group(self) -> bool {
         self.0 & 1 != 0
     }
 
     /// Whether a station can have this address: it is neither a group's nor zero.
     #[inline]
-    pub(crate) fn is_individual(self) -> bool {
+    pub fn is_individual(self) -> bool {
         !self.is_group() && self.0 != 0
     }
 }
