@@ -56,6 +56,7 @@ impl Fabric {
         let info = Arc::new(PortInfo {
             number,
             switch: self.switch_number(&options.switch),
+            in_switch: options.for_switch(number),
             tx_limits: Throttle::new(options.tx.frames, options.tx.bits),
             rx_limits: Throttle::new(options.rx.frames, options.rx.bits),
             options,

@@ -7,7 +7,6 @@ use gangway_poll::Throttle;
 use gangway_reassembly::{FrameSource, Pieces};
 use gangway_vring::GuestBytes;
 
-use crate::MacAddress;
 use crate::header::{self, HEADER_LEN};
 
 pub(crate) const ETHERNET_HEADER_LEN: usize = gangway_packet::ethernet::HEADER_LEN;
@@ -70,13 +69,6 @@ impl<'a> Frame<'a> {
     #[inline]
     pub(crate) fn ethernet_header(&self) -> Option<&[u8; ETHERNET_HEADER_LEN]> {
         self.head.first_chunk()
-    }
-
-    /// The destination and the source.
-    #[inline]
-    pub(crate) fn addresses(&self) -> [MacAddress; 2] {
-        let addresses = self.head.as_chunks().0;
-        [addresses[0], addresses[1]].map(MacAddress::new)
     }
 
     /// About how many frames this would be on a wire.

@@ -4,19 +4,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use gangway_packet::Offload;
-use gangway_packet::ethernet::Tags;
 use gangway_poll::{Context, Pause, TaskId};
-use gangway_reassembly::rule_frame;
+use gangway_switch::{Exit, Refusal, Tagging};
 use gangway_vring::Window;
 
 use crate::frame::{ETHERNET_HEADER_LEN, Frame};
 use crate::guest::express;
 use crate::lane::{Note, Ticket};
-use crate::mac_table::{Sighting, Station};
 use crate::port::PortInfo;
 use crate::shard::Shard;
-use crate::vlan;
-use crate::{MacAddress, Tally};
+use crate::{Tally, vlan};
 
 /// A turn ends once it has handed receivers this many segments. A large frame may have to be cut
 /// up, and a flooded one is copied for each port, so a count of frames would bound nothing.
@@ -147,72 +144,53 @@ impl Ingress<'_> {
 
     #[inline(never)]
     fn switch(&mut self, frame: &Frame<'_>) {
-        let [destination, source] = frame.addresses();
-        let is_sane = source.is_individual() && destination != MacAddress::PAUSE;
-        let Some(tags) = Tags::parse(frame.head).filter(|_| is_sane) else {
-            return self.tally.tx_dropped_malformed += 1;
+        let port = &self.source.port;
+        let switch = port.switch;
+        let route = self.shard.switches[switch].route(&port.in_switch, frame.head, self.now);
+        let mut route = match route {
+            Ok(route) => route,
+            Err(refusal) => return self.refuse(refusal, frame),
         };
-        if tags.ether_type == rule_frame::ETHER_TYPE {
-            return self.answer(frame);
-        }
-        let vlan = match self.source.port.options.vlan {
-            Some(_) if tags.any => return self.tally.tx_dropped_vlan += 1,
-            access => access.unwrap_or(tags.vlan),
-        };
-        if !self.may_send_from(Station { address: source, vlan }) {
-            return self.tally.tx_dropped_spoofed += 1;
+        if let Some(station) = route.news {
+            self.shortcut = None;
+            self.shard.lanes.tell_all(Note::Learned { port: port.number, station });
         }
         self.count(frame);
 
-        let switch = self.source.port.switch;
-        let route =
-            self.shard.switches[switch].route(Station { address: destination, vlan }, self.now);
         let (mut takers, mut unchanged_to) = (0, None);
-        let mut candidate = 0;
-        while let Some(to) = self.shard.switches[switch].candidate(route, candidate) {
-            if route.admits(&self.source.port, &self.shard.ports[to].info, vlan) {
-                takers += 1;
-                unchanged_to = self.pass(to, vlan, frame).then_some(to);
-            }
-            candidate += 1;
+        while let Some(exit) = self.shard.switches[switch].next_exit(&mut route) {
+            takers += 1;
+            unchanged_to = (exit.tagging == Tagging::Keep).then_some(exit.port);
+            self.pass(exit, frame);
         }
-        if takers == 1 && !tags.any {
+        if takers == 1 && !route.is_tagged {
             self.shortcut = frame.ethernet_header().copied().zip(unchanged_to);
         }
     }
 
-    fn may_send_from(&mut self, station: Station) -> bool {
-        let port = &self.source.port;
-        if let Some(own) = port.options.mac {
-            return station.address == own;
+    /// Sends the frame with the tag that the port expects.
+    fn pass(&mut self, Exit { port, tagging }: Exit, frame: &Frame<'_>) {
+        let tag = match tagging {
+            Tagging::Keep => return self.send(port, frame),
+            Tagging::Add(vlan) => Some(vlan),
+            Tagging::Remove => None,
+        };
+        if vlan::retag(frame, tag, |frame| self.send(port, frame)).is_none() {
+            self.shard.port(port).tally.rx_dropped_unfit += 1;
         }
-        let sighting = self.shard.switches[port.switch].macs.learn(station, port.number, self.now);
-        if sighting == Sighting::News {
-            self.shortcut = None;
-            self.shard.lanes.tell_all(Note::Learned { port: port.number, station });
-        }
-        sighting != Sighting::Forbidden
     }
 
-    /// Sends the frame with the tag that the port expects, and returns whether it went as it came.
-    fn pass(&mut self, to: usize, vlan: u16, frame: &Frame<'_>) -> bool {
-        let (from, port) = (&self.source.port, &self.shard.ports[to].info);
-        let tag = match (from.options.vlan, port.options.vlan) {
-            (Some(_), None) => Some(vlan),
-            (None, Some(_)) => None,
-            _ => {
-                self.send(to, frame);
-                return true;
-            }
-        };
-        if vlan::retag(frame, tag, |frame| self.send(to, frame)).is_none() {
-            self.shard.port(to).tally.rx_dropped_unfit += 1;
+    #[cold]
+    fn refuse(&mut self, refusal: Refusal, frame: &Frame<'_>) {
+        match refusal {
+            Refusal::Malformed => self.tally.tx_dropped_malformed += 1,
+            Refusal::Tagged => self.tally.tx_dropped_vlan += 1,
+            Refusal::Spoofed => self.tally.tx_dropped_spoofed += 1,
+            Refusal::Local => self.answer(frame),
         }
-        false
     }
 
     /// No frame of this type goes further, so no guest gets an answer that is not ours.
-    #[cold]
     fn answer(&mut self, frame: &Frame<'_>) {
         let port = self.source.port.number;
         let receiver = self.shard.ports[port].receiver();

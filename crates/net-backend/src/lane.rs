@@ -11,10 +11,9 @@ use std::sync::atomic::{AtomicBool, fence};
 
 use gangway_packet::Offload;
 use gangway_reassembly::{FrameSource, Spool};
+use gangway_switch::Station;
 use rtrb::{Consumer, Producer, RingBuffer};
 use rustix::event::{EventfdFlags, eventfd};
-
-use crate::mac_table::Station;
 
 /// The parcels of a lane, besides the one that is being filled.
 pub(crate) const PARCELS: usize = 3;

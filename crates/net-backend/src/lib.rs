@@ -13,10 +13,8 @@ mod handle;
 mod header;
 mod ingress;
 mod lane;
-mod mac_table;
 mod port;
 mod shard;
-mod switch;
 mod uplink;
 mod vlan;
 

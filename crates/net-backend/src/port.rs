@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use gangway_poll::Throttle;
 use gangway_reassembly::FrameSource;
 use gangway_session::DeviceStatus;
+use gangway_switch::Addresses;
 use gangway_vring::Queue;
 
 use crate::frame::Frame;
@@ -37,10 +38,19 @@ pub struct PortOptions {
     pub rx: Rates,
 }
 
+impl PortOptions {
+    pub(crate) fn for_switch(&self, number: usize) -> gangway_switch::Port {
+        let learned = Addresses::Learned { most: self.max_macs, age: self.mac_age };
+        let addresses = self.mac.map_or(learned, Addresses::Fixed);
+        gangway_switch::Port { number, vlan: self.vlan, addresses }
+    }
+}
+
 pub(crate) struct PortInfo {
     /// The numbers of ports and switches are reused once they are gone.
     pub(crate) number: usize,
     pub(crate) switch: usize,
+    pub(crate) in_switch: gangway_switch::Port,
     pub(crate) options: PortOptions,
     pub(crate) tx_limits: Throttle,
     pub(crate) rx_limits: Throttle,

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use gangway_poll::{Context, Task};
+use gangway_switch::Switch;
 
 use crate::frame::Frame;
 use crate::lane::{Lanes, Note, PARCELS};
 use crate::port::{Egress, Need, Port};
-use crate::switch::Switch;
 
 /// The tag under which a shard watches a receive queue's kicks. Its lanes' bell has the tag 0.
 pub(crate) fn kick_tag(port: usize, pair: usize) -> u64 {
@@ -32,7 +32,7 @@ impl Shard {
         if port.info.switch == self.switches.len() {
             self.switches.push(Switch::default());
         }
-        self.switches[port.info.switch].add(&port.info);
+        self.switches[port.info.switch].add(port.info.in_switch);
         match self.ports.get_mut(port.info.number) {
             Some(vacant) => *vacant = Port { listed: vacant.listed, ..port },
             None => self.ports.push(port),
@@ -89,7 +89,7 @@ impl Shard {
                         self.port(port).deliver(queue, &Frame::private(offload, bytes), now)
                     }
                     Note::Learned { port, station } => {
-                        self.switches[self.ports[port].info.switch].macs.learn(station, port, now);
+                        self.switches[self.ports[port].info.switch].learn(station, port, now);
                     }
                 }
                 parcel.pop();

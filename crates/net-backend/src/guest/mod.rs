@@ -16,6 +16,7 @@ use std::time::Duration;
 use gangway_poll::{Context, TaskHandle};
 use gangway_reassembly::Rules;
 use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
+use gangway_switch::Switch;
 pub(crate) use receive::{Receiver, Target};
 use rx_queue::RxQueue;
 pub(crate) use shared::Shared;
@@ -26,7 +27,6 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_MQ, VIRTIO_
 use crate::fabric::Shards;
 use crate::header::{self, RECEIVE_FEATURES, SEND_FEATURES};
 use crate::ingress::Source;
-use crate::mac_table::MacTable;
 use crate::port::{Egress, PortInfo};
 use crate::shard::kick_tag;
 use crate::{Fabric, PortHandle, PortOptions, Tally};
@@ -105,10 +105,10 @@ impl NetDevice {
     }
 
     /// Changes each poller's copy of the port's switch.
-    fn change_addresses(&self, change: fn(&mut MacTable, &PortInfo)) {
+    fn change_addresses(&self, change: fn(&mut Switch, &gangway_switch::Port)) {
         for shard in self.shards.iter() {
             let port = Arc::clone(&self.port);
-            shard.call(move |shard, _| change(&mut shard.switches[port.switch].macs, &port));
+            shard.call(move |shard, _| change(&mut shard.switches[port.switch], &port.in_switch));
         }
     }
 
@@ -152,19 +152,14 @@ impl Device for NetDevice {
 
     fn arrive(&mut self, _: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>> {
         if std::mem::take(&mut self.is_away) {
-            self.change_addresses(|macs, port| {
-                port.options.mac.into_iter().for_each(|address| macs.fix(port.number, address));
-            });
+            self.change_addresses(Switch::claim_addresses);
         }
         Ok(())
     }
 
     fn depart(&mut self) {
         self.is_away = true;
-        self.change_addresses(|macs, port| match port.options.mac {
-            Some(address) => macs.unfix(address),
-            None => macs.forget(port.number),
-        });
+        self.change_addresses(Switch::release_addresses);
     }
 
     fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
@@ -195,6 +190,6 @@ impl Device for NetDevice {
 
     fn disconnected(&mut self) {
         self.shared.reset_rules();
-        self.change_addresses(|macs, port| macs.forget(port.number));
+        self.change_addresses(Switch::forget);
     }
 }

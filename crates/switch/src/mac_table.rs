@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-
-use crate::MacAddress;
+use gangway_packet::MacAddress;
 
 /// The longest that an entry in use goes without being renewed, and a full port without a sweep.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// An address within a VLAN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Station {
+pub struct Station {
     pub(crate) address: MacAddress,
     pub(crate) vlan: u16,
 }

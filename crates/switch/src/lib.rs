@@ -1,0 +1,24 @@
+//! Decides which ports a frame goes to.
+//!
+//! Headers go in, and a route or the reason for a drop comes out. There is no I/O here, and time is
+//! passed in. Each poller has its own copy of a [`Switch`], and tells the others what it learns.
+//!
+//! ```text
+//! head of a frame -> Switch::route -> Route -> Switch::next_exit -> Exit, Exit, ...
+//!                          |
+//!                          +-> Refusal
+//! ```
+
+mod filter;
+mod mac_table;
+mod port;
+mod route;
+mod switch;
+#[cfg(test)]
+mod tests;
+
+pub use filter::Refusal;
+pub use mac_table::Station;
+pub use port::{Addresses, Port};
+pub use route::{Exit, Route, Tagging};
+pub use switch::Switch;
