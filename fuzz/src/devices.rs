@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use gangway_blk_backend::{BlkDevice, BlkOptions, Disk, Store};
-use gangway_net_backend::{Fabric, GuestOptions, NetDevice, PortOptions, Rates, Rules};
+use gangway_net_backend::{GuestOptions, NetDevice, PortOptions, Rates, Rules, Switches};
 use gangway_poll::Pool;
 use gangway_rig::nic::Nic;
 use gangway_session::Device;
@@ -29,11 +29,11 @@ pub(crate) fn disk(store: Store) -> BlkDevice {
     BlkDevice::new(Arc::new(Disk::new("disk".into(), store, options)), POLLERS.clone())
 }
 
-pub(crate) fn fabric() -> Fabric {
-    Fabric::start(&POLLERS).unwrap()
+pub(crate) fn switches() -> Switches {
+    Switches::start(&POLLERS).unwrap()
 }
 
-pub(crate) fn port(vlan: Option<u16>, fabric: &mut Fabric) -> NetDevice {
+pub(crate) fn port(vlan: Option<u16>, switches: &mut Switches) -> NetDevice {
     let port = PortOptions {
         switch: "fuzz".into(),
         vlan,
@@ -49,7 +49,7 @@ pub(crate) fn port(vlan: Option<u16>, fabric: &mut Fabric) -> NetDevice {
         max_hold: MAX_HOLD,
         is_incoming: false,
     };
-    NetDevice::new("port".into(), port, guest, fabric)
+    NetDevice::new("port".into(), port, guest, switches)
 }
 
 /// Serves `device` on a thread, to the one driver that `connect` makes of its socket.

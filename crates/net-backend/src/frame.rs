@@ -3,15 +3,15 @@
 use std::time::Instant;
 
 use gangway_packet::Offload;
+use gangway_packet::ethernet;
 use gangway_poll::Throttle;
 use gangway_reassembly::{FrameSource, Pieces};
 use gangway_vring::GuestBytes;
 
 use crate::header::{self, HEADER_LEN};
 
-pub(crate) const ETHERNET_HEADER_LEN: usize = gangway_packet::ethernet::HEADER_LEN;
 /// The largest IPv6 packet, behind two VLAN tags.
-pub(crate) const MAX_FRAME_LEN: usize = ETHERNET_HEADER_LEN + 8 + 40 + 65535;
+pub(crate) const MAX_FRAME_LEN: usize = ethernet::HEADER_LEN + 8 + 40 + 65535;
 /// How much of a guest's frame is copied to private memory. It covers IPv6 and the longest TCP
 /// header behind two VLAN tags.
 pub(crate) const HEAD_LEN: usize = 128;
@@ -55,7 +55,7 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub(crate) fn plain(head: &'a [u8], tail: Tail<'a>) -> Option<Self> {
         let frame = Self::new(Offload::default(), head, tail);
-        (head.len() >= ETHERNET_HEADER_LEN && frame.len <= MAX_FRAME_LEN).then_some(frame)
+        (head.len() >= ethernet::HEADER_LEN && frame.len <= MAX_FRAME_LEN).then_some(frame)
     }
 
     /// Checks a sender's virtio header and frame, which start in `private` and go on in `tail`.
@@ -67,7 +67,7 @@ impl<'a> Frame<'a> {
     }
 
     #[inline]
-    pub(crate) fn ethernet_header(&self) -> Option<&[u8; ETHERNET_HEADER_LEN]> {
+    pub(crate) fn ethernet_header(&self) -> Option<&[u8; ethernet::HEADER_LEN]> {
         self.head.first_chunk()
     }
 

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU16;
 
+use gangway_packet::ethernet;
 use gangway_packet::{Capabilities, Checksum, Gso, GsoKind, IpVersion, Offload};
 use gangway_session::Features;
 use virtio_bindings::virtio_net::{
@@ -12,8 +13,6 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_HDR_GSO_NONE, VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6,
     VIRTIO_NET_HDR_GSO_UDP_L4,
 };
-
-use crate::frame::ETHERNET_HEADER_LEN;
 
 pub(crate) const HEADER_LEN: usize = 12;
 /// Bounds the work of cutting one frame up. Linux's smallest segments stay below it.
@@ -52,7 +51,7 @@ pub(crate) fn decode(header: &[u8; HEADER_LEN], len: usize) -> Option<Offload> {
     let checksum = if flags & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0 {
         let (start, offset) = (word(6), word(8));
         // A field among the addresses would let a sender rewrite them after we have checked them.
-        if usize::from(start) < ETHERNET_HEADER_LEN
+        if usize::from(start) < ethernet::HEADER_LEN
             || usize::from(start) + usize::from(offset) + 2 > len
         {
             return None;

@@ -1,10 +1,10 @@
 //! Adds and removes 802.1Q tags.
 
-use gangway_packet::ethernet::{CUSTOMER_TAG, FIRST_TAG, TAG_LEN};
+use gangway_packet::ethernet::{self, CUSTOMER_TAG, FIRST_TAG, TAG_LEN};
 use gangway_packet::{Checksum, Gso, Offload};
 use gangway_reassembly::Pieces;
 
-use crate::frame::{ETHERNET_HEADER_LEN, Frame, HEAD_LEN, Tail};
+use crate::frame::{Frame, HEAD_LEN, Tail};
 
 /// Passes `emit` the frame with a tag for `vlan` added or, for `None`, with its outer tag removed.
 /// Returns `None` if the frame's offloads do not allow that.
@@ -36,7 +36,7 @@ fn shift(offload: Offload, by: i16) -> Option<Offload> {
     let checksum = match offload.checksum {
         Checksum::Partial { start, offset } => {
             // As on the way in, the field must not lie among the addresses.
-            let is_past_addresses = |start: &u16| usize::from(*start) >= ETHERNET_HEADER_LEN;
+            let is_past_addresses = |start: &u16| usize::from(*start) >= ethernet::HEADER_LEN;
             Checksum::Partial {
                 start: start.checked_add_signed(by).filter(is_past_addresses)?,
                 offset,

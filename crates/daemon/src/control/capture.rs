@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::UNIX_EPOCH;
 
 use anyhow::bail;
-use gangway_net_backend::PortHandle;
+use gangway_net_backend::PortControl;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -22,14 +22,14 @@ const MAGIC: u32 = 0xa1b2_3c4d;
 const VERSION: u32 = 2 | 4 << 16;
 const ETHERNET: u32 = 1;
 
-pub(super) fn port(host: &Host, name: &str) -> anyhow::Result<PortHandle> {
+pub(super) fn port(host: &Host, name: &str) -> anyhow::Result<PortControl> {
     let Controls::Port(port) = host.controls(name)? else { bail!("{name} is a disk, not a port") };
     Ok(port)
 }
 
 pub(super) async fn run(
     mut stream: UnixStream,
-    port: PortHandle,
+    port: PortControl,
     count: Option<u64>,
     snap_len: Option<u32>,
 ) -> anyhow::Result<()> {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use gangway_blk_backend::Store;
-use gangway_net_backend::Fabric;
+use gangway_net_backend::Switches;
 use gangway_poll::Pool;
 pub use running::Controls;
 use running::{Running, Workshop, open_store};
@@ -106,8 +106,9 @@ impl Host {
         Plan { settings, entries }: Plan,
         pollers: Pool,
     ) -> anyhow::Result<Self> {
-        let fabric = Fabric::start(&pollers).context("cannot join the pollers")?;
-        let workshop = Workshop { pollers: pollers.clone(), fabric, keep_taps: settings.keep_taps };
+        let switches = Switches::start(&pollers).context("cannot join the pollers")?;
+        let workshop =
+            Workshop { pollers: pollers.clone(), switches, keep_taps: settings.keep_taps };
         let machinery = Machinery { workshop, running: HashMap::new(), has_stopped: false }.into();
         Ok(Self { flags, settings, pollers, machinery, entries: entries.into() })
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use gangway_blk_backend::{BlkDevice, Disk, Image, Store};
-use gangway_net_backend::{Fabric, NetDevice, PortHandle, Uplink};
+use gangway_net_backend::{NetDevice, PortControl, Switches, Uplink};
 use gangway_poll::Pool;
 use gangway_session::DeviceStatus;
 use tokio::runtime::Handle;
@@ -17,7 +17,7 @@ use crate::config::{BlkSpec, Device, Spec, StoreSpec, UplinkKind};
 /// What devices are made from.
 pub(super) struct Workshop {
     pub(super) pollers: Pool,
-    pub(super) fabric: Fabric,
+    pub(super) switches: Switches,
     pub(super) keep_taps: bool,
 }
 
@@ -25,7 +25,7 @@ pub(super) struct Workshop {
 #[derive(Clone)]
 pub enum Controls {
     Disk(Arc<Disk>),
-    Port(PortHandle),
+    Port(PortControl),
 }
 
 impl Controls {
@@ -100,18 +100,19 @@ impl Workshop {
             }
             Spec::Net(spec) => {
                 let endpoint = listen(&spec.endpoint)?;
-                let served = NetDevice::new(name, spec.port.clone(), spec.guest, &mut self.fabric);
-                let controls = Controls::Port(served.handle(&self.fabric));
+                let served =
+                    NetDevice::new(name, spec.port.clone(), spec.guest, &mut self.switches);
+                let controls = Controls::Port(served.control());
                 Ok(Running::serve(endpoint, Box::new(served), controls))
             }
             Spec::Uplink(spec) => {
-                let (port, fabric) = (spec.port.clone(), &mut self.fabric);
+                let (port, switches) = (spec.port.clone(), &mut self.switches);
                 let uplink = match spec.kind {
                     UplinkKind::Tap => {
-                        Uplink::tap(name, &spec.interface, self.keep_taps, port, fabric)
+                        Uplink::tap(name, &spec.interface, self.keep_taps, port, switches)
                             .map_err(anyhow::Error::from)
                     }
-                    UplinkKind::Xdp => Uplink::xdp(name, &spec.interface, port, fabric)
+                    UplinkKind::Xdp => Uplink::xdp(name, &spec.interface, port, switches)
                         .map_err(anyhow::Error::from),
                 };
                 let uplink = uplink.map_err(|error| device.blame(spec.kind.key(), error))?;
@@ -131,7 +132,7 @@ impl Workshop {
     ) -> anyhow::Result<()> {
         let task = match running.engine {
             Engine::Uplink(uplink) => {
-                uplink.remove(&mut self.fabric);
+                uplink.remove(&mut self.switches);
                 return Ok(());
             }
             Engine::Endpoint(sender, task) => {
@@ -143,7 +144,7 @@ impl Workshop {
         let name = &running.controls.status().name;
         ended.ok().with_context(|| format!("{name} still waits for its store or its VMM"))???;
         if let Controls::Port(port) = &running.controls {
-            self.fabric.remove_port(port);
+            self.switches.remove_port(port);
         }
         Ok(())
     }

@@ -1,22 +1,18 @@
-//! Moves frames to and from a queue of a TAP.
+//! Writes frames to a queue of a TAP.
 
 use std::fs::File;
 use std::io::IoSlice;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use gangway_packet::Capabilities;
 use gangway_reassembly::FrameSource;
-use gangway_session::DeviceStatus;
-use rustix::io::{Errno, read, write, writev};
+use rustix::io::{Errno, write, writev};
 
-use super::reader::{BATCH, Wire};
-use crate::Tally;
-use crate::finish::Finisher;
+use super::finish::Finisher;
+use crate::counters::Tally;
 use crate::frame::{Frame, MAX_FRAME_LEN, Tail};
 use crate::header::{self, HEADER_LEN};
-use crate::ingress::Ingress;
 
 /// Up to this length, copying a frame together costs less than having the kernel gather it.
 const MAX_COPIED_LEN: usize = 2048;
@@ -30,7 +26,7 @@ pub(crate) struct TapWriter {
 }
 
 impl TapWriter {
-    pub(super) fn new(file: Arc<File>, capabilities: Capabilities) -> Self {
+    pub(crate) fn new(file: Arc<File>, capabilities: Capabilities) -> Self {
         // A frame may have gained a tag.
         let joined = vec![0; HEADER_LEN + MAX_FRAME_LEN + 4].into();
         Self { file, capabilities, finisher: Finisher::default(), joined }
@@ -74,39 +70,4 @@ fn write_frame(file: &File, joined: &mut [u8], frame: &Frame<'_>) -> Result<usiz
     let whole = &mut joined[..HEADER_LEN + frame.len];
     frame.copy_out(&mut whole[HEADER_LEN..]);
     write(file, whole)
-}
-
-pub(super) struct TapReader {
-    file: Arc<File>,
-    /// The destination is known only once the frame has been read, so it is read here.
-    buffer: Box<[u8]>,
-}
-
-impl TapReader {
-    pub(super) fn new(file: Arc<File>) -> Self {
-        // The spare byte shows up a frame that the kernel had to cut short.
-        Self { file, buffer: vec![0; HEADER_LEN + MAX_FRAME_LEN + 1].into() }
-    }
-}
-
-impl Wire for TapReader {
-    fn read(&mut self, ingress: &mut Ingress<'_>, status: &DeviceStatus) -> bool {
-        for _ in 0..BATCH {
-            let frame = match read(&self.file, &mut self.buffer[..]) {
-                Ok(len) => Frame::parse(&self.buffer[..len], Tail::None),
-                // The kernel has dropped a frame that a virtio header cannot describe.
-                Err(Errno::INVAL) => None,
-                Err(error) => {
-                    if error != Errno::AGAIN && status.connected.swap(false, Relaxed) {
-                        status.warn(format_args!("the TAP is gone: {error}"));
-                    }
-                    return false;
-                }
-            };
-            if !ingress.take(frame.as_ref()) {
-                break;
-            }
-        }
-        true
-    }
 }

@@ -1,59 +1,32 @@
 //! The virtio-net device: a switch port with pairs of receive and transmit queues.
 
-pub(crate) mod express;
-mod rarp;
-mod receive;
-mod rx_queue;
-mod rx_ring;
-mod shared;
-mod transmit;
-
 use std::collections::{HashMap, HashSet};
 use std::error::Error;
 use std::sync::Arc;
-use std::time::Duration;
 
 use gangway_poll::{Context, TaskHandle};
-use gangway_reassembly::Rules;
 use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
 use gangway_switch::Switch;
-pub(crate) use receive::{Receiver, Target};
-use rx_queue::RxQueue;
-pub(crate) use shared::Shared;
-use transmit::TxQueue;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
 
-use crate::fabric::Shards;
+use super::port::{Forwarders, PortControl};
+use super::rarp;
+use super::switches::Switches;
+use crate::counters::Tally;
+use crate::egress::{Receiver, RxQueue, RxState};
+use crate::forward::{Egress, kick_tag};
 use crate::header::{self, RECEIVE_FEATURES, SEND_FEATURES};
-use crate::ingress::Source;
-use crate::port::{Egress, PortInfo};
-use crate::shard::kick_tag;
-use crate::{Fabric, PortHandle, PortOptions, Tally};
-
-#[derive(Clone, Copy)]
-pub struct GuestOptions {
-    pub queue_pairs: u16,
-    /// What each VMM starts with. Its guest may ask for less, and for a hold up to `max_hold`.
-    pub rules: Rules,
-    pub max_hold: Duration,
-    /// The guest runs elsewhere until it starts a queue here.
-    pub is_incoming: bool,
-}
-
-impl GuestOptions {
-    fn limits(&self) -> Rules {
-        Rules { hold: self.max_hold, ..self.rules }
-    }
-}
+use crate::ingress::{Sender, TxTask};
+use crate::options::{GuestOptions, PortInfo, PortOptions};
 
 pub struct NetDevice {
     port: Arc<PortInfo>,
-    shared: Arc<Shared>,
-    shards: Shards,
+    state: Arc<RxState>,
+    forwarders: Forwarders,
     /// By pair, as is `receivers`.
-    transmitters: HashMap<usize, TaskHandle<TxQueue>>,
-    /// The receive queues that the shards know, with a ring or waiting for one.
+    transmitters: HashMap<usize, TaskHandle<TxTask>>,
+    /// The receive queues that the forwarders know, with a ring or waiting for one.
     receivers: HashSet<usize>,
     /// The guest runs elsewhere, so its address may turn up behind another port.
     is_away: bool,
@@ -64,40 +37,42 @@ impl NetDevice {
         name: String,
         port: PortOptions,
         options: GuestOptions,
-        fabric: &mut Fabric,
+        switches: &mut Switches,
     ) -> Self {
-        let shards = Arc::clone(&fabric.shards);
-        let shared = Arc::new(Shared::new(options, fabric.next_first_shard(), shards.len()));
-        let receiver = |shard| Egress::Guest(Receiver::new(Arc::clone(&shared), shard));
-        let port = fabric.add_port(DeviceStatus::new(name), port, (0..shards.len()).map(receiver));
+        let forwarders = Arc::clone(&switches.forwarders);
+        let state =
+            Arc::new(RxState::new(options, switches.next_first_forwarder(), forwarders.len()));
+        let receiver = |forwarder| Egress::Guest(Receiver::new(Arc::clone(&state), forwarder));
+        let port =
+            switches.add_port(DeviceStatus::new(name), port, (0..forwarders.len()).map(receiver));
         let (transmitters, receivers) = Default::default();
-        let mut device = Self { port, shared, shards, transmitters, receivers, is_away: false };
+        let mut device = Self { port, state, forwarders, transmitters, receivers, is_away: false };
         if options.is_incoming {
             device.depart();
         }
         device
     }
 
-    pub fn handle(&self, fabric: &Fabric) -> PortHandle {
-        PortHandle::new(Arc::clone(&self.port), Some(Arc::clone(&self.shared)), fabric)
+    pub fn control(&self) -> PortControl {
+        PortControl::new(Arc::clone(&self.port), Some(Arc::clone(&self.state)), &self.forwarders)
     }
 
     fn attach_transmitter(&mut self, queue: Virtqueue, negotiated: Features) {
         let (pair, kick) = (queue.index() / 2, queue.kick_file());
-        let shard = &self.shards[self.shared.shard_of(pair)];
-        let task = TxQueue {
+        let forwarder = &self.forwarders[self.state.forwarder_of(pair)];
+        let task = TxTask {
             queue,
             capabilities: header::capabilities(negotiated, SEND_FEATURES),
-            source: Source::new(shard.id(), Arc::clone(&self.port)),
+            sender: Sender::new(forwarder.id(), Arc::clone(&self.port)),
         };
-        self.transmitters.insert(pair, shard.poller().attach(task, Some(kick)));
+        self.transmitters.insert(pair, forwarder.poller().attach(task, Some(kick)));
     }
 
     fn attach_receiver(&mut self, queue: Virtqueue, negotiated: Features) {
         let pair = queue.index() / 2;
         let tag = kick_tag(self.port.number, pair);
         let fresh =
-            self.receivers.insert(pair).then(|| RxQueue::new(pair, negotiated, &self.shared));
+            self.receivers.insert(pair).then(|| RxQueue::new(pair, negotiated, &self.state));
         self.with_receiver(pair, move |receiver, tally, cx| {
             cx.watch(queue.kick_file(), tag);
             receiver.attach(queue, fresh, cx.now, tally);
@@ -106,9 +81,11 @@ impl NetDevice {
 
     /// Changes each poller's copy of the port's switch.
     fn change_addresses(&self, change: fn(&mut Switch, &gangway_switch::Port)) {
-        for shard in self.shards.iter() {
+        for forwarder in self.forwarders.iter() {
             let port = Arc::clone(&self.port);
-            shard.call(move |shard, _| change(&mut shard.switches[port.switch], &port.in_switch));
+            forwarder.call(move |forwarder, _| {
+                change(&mut forwarder.switches[port.switch], &port.in_switch)
+            });
         }
     }
 
@@ -119,8 +96,8 @@ impl NetDevice {
         action: impl FnOnce(&mut Receiver, &mut Tally, &mut Context<'_>) -> R + Send + 'static,
     ) -> R {
         let port = self.port.number;
-        self.shards[self.shared.shard_of(pair)].call(move |shard, cx| {
-            let (receiver, tally) = shard.port(port).receiver().expect("the port is a guest's");
+        self.forwarders[self.state.forwarder_of(pair)].call(move |forwarder, cx| {
+            let (receiver, tally) = forwarder.port(port).receiver().expect("the port is a guest's");
             action(receiver, tally, cx)
         })
     }
@@ -139,7 +116,7 @@ impl Device for NetDevice {
     }
 
     fn queue_count(&self) -> usize {
-        2 * self.shared.pair_count()
+        2 * self.state.pair_count()
     }
 
     fn can_announce(&self) -> bool {
@@ -147,7 +124,7 @@ impl Device for NetDevice {
     }
 
     fn announce(&mut self, address: [u8; 6]) {
-        rarp::send(address, &self.port, &self.shards[self.shared.shard_of(0)]);
+        rarp::send(address, &self.port, &self.forwarders[self.state.forwarder_of(0)]);
     }
 
     fn arrive(&mut self, _: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>> {
@@ -189,7 +166,7 @@ impl Device for NetDevice {
     }
 
     fn disconnected(&mut self) {
-        self.shared.reset_rules();
+        self.state.reset_rules();
         self.change_addresses(Switch::forget);
     }
 }

@@ -3,27 +3,30 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use gangway_poll::TaskHandle;
 use gangway_session::DeviceStatus;
 
-use crate::fabric::Shards;
-use crate::guest::Shared;
-use crate::port::{Egress, Port, PortInfo};
-use crate::{Fabric, GuestOptions, NetCounters, PortOptions};
+use crate::counters::NetCounters;
+use crate::egress::RxState;
+use crate::forward::{Egress, Forwarder, Observer, Port};
+use crate::options::{GuestOptions, PortInfo, PortOptions};
 
-/// Is shown each frame that a port sends, or that the switch hands it. It runs on the pollers, and
-/// must not wait.
-pub type Observer = Arc<dyn Fn(&[u8]) + Send + Sync>;
+pub(crate) type Forwarders = Arc<[TaskHandle<Forwarder>]>;
 
 #[derive(Clone)]
-pub struct PortHandle {
+pub struct PortControl {
     pub(crate) info: Arc<PortInfo>,
-    guest: Option<Arc<Shared>>,
-    shards: Shards,
+    guest: Option<Arc<RxState>>,
+    forwarders: Forwarders,
 }
 
-impl PortHandle {
-    pub(crate) fn new(info: Arc<PortInfo>, guest: Option<Arc<Shared>>, fabric: &Fabric) -> Self {
-        Self { info, guest, shards: Arc::clone(&fabric.shards) }
+impl PortControl {
+    pub(crate) fn new(
+        info: Arc<PortInfo>,
+        guest: Option<Arc<RxState>>,
+        forwarders: &Forwarders,
+    ) -> Self {
+        Self { info, guest, forwarders: Arc::clone(forwarders) }
     }
 
     pub fn status(&self) -> &Arc<DeviceStatus> {
@@ -59,10 +62,10 @@ impl PortHandle {
     }
 
     fn change(&self, change: impl Fn(&mut Port) + Clone + Send + 'static) {
-        for shard in self.shards.iter() {
+        for forwarder in self.forwarders.iter() {
             let (info, change) = (Arc::clone(&self.info), change.clone());
-            shard.call(move |shard, _| {
-                let port = &mut shard.ports[info.number];
+            forwarder.call(move |forwarder, _| {
+                let port = &mut forwarder.ports[info.number];
                 if Arc::ptr_eq(&port.info, &info) && !matches!(port.egress, Egress::Removed) {
                     change(port);
                 }

@@ -4,7 +4,7 @@ use gangway_packet::checksum::finish_checksum;
 use gangway_packet::{Checksum, Offload};
 use gangway_reassembly::{FrameSource, segment};
 
-use crate::Tally;
+use crate::counters::Tally;
 use crate::frame::Frame;
 
 #[derive(Default)]

@@ -4,34 +4,35 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use gangway_packet::Offload;
+use gangway_packet::ethernet;
 use gangway_poll::{Context, Pause, TaskId};
 use gangway_switch::{Exit, Refusal, Tagging};
 use gangway_vring::Window;
 
-use crate::frame::{ETHERNET_HEADER_LEN, Frame};
-use crate::guest::express;
-use crate::lane::{Note, Ticket};
-use crate::port::PortInfo;
-use crate::shard::Shard;
-use crate::{Tally, vlan};
+use super::express;
+use crate::counters::Tally;
+use crate::forward::{Forwarder, Note, Ticket};
+use crate::frame::Frame;
+use crate::options::PortInfo;
+use crate::vlan;
 
 /// A turn ends once it has handed receivers this many segments. A large frame may have to be cut
 /// up, and a flooded one is copied for each port, so a count of frames would bound nothing.
 const TURN_SEGMENTS: usize = 256;
 
 /// One of the queues through which a port sends.
-pub(crate) struct Source {
-    shard: TaskId<Shard>,
+pub(crate) struct Sender {
+    forwarder: TaskId<Forwarder>,
     pub(crate) port: Arc<PortInfo>,
     /// A crowded parcel that has to leave before this queue goes on.
     ticket: Option<Ticket>,
     pub(crate) pause: Pause,
 }
 
-impl Source {
-    pub(crate) fn new(shard: TaskId<Shard>, port: Arc<PortInfo>) -> Self {
+impl Sender {
+    pub(crate) fn new(forwarder: TaskId<Forwarder>, port: Arc<PortInfo>) -> Self {
         let pause = Pause::new(&port.tx_limits, Instant::now());
-        Self { shard, port, ticket: None, pause }
+        Self { forwarder, port, ticket: None, pause }
     }
 
     #[inline]
@@ -43,20 +44,21 @@ impl Source {
     #[inline]
     pub(crate) fn begin<'a>(&'a mut self, cx: &'a mut Context<'_>) -> Option<Ingress<'a>> {
         let now = cx.now;
-        self.begin_in(cx.peer(self.shard), now)
+        self.begin_in(cx.peer(self.forwarder), now)
     }
 
     #[inline]
     pub(crate) fn begin_in<'a>(
         &'a mut self,
-        shard: &'a mut Shard,
+        forwarder: &'a mut Forwarder,
         now: Instant,
     ) -> Option<Ingress<'a>> {
-        self.ticket.take_if(|ticket| shard.lanes.has_left(*ticket));
+        self.ticket.take_if(|ticket| forwarder.mailboxes.has_left(*ticket));
         self.ticket.is_none().then(|| Ingress {
-            is_watched: self.port.tx_limits.is_on() || shard.ports[self.port.number].is_observed(),
-            source: self,
-            shard,
+            is_watched: self.port.tx_limits.is_on()
+                || forwarder.ports[self.port.number].is_observed(),
+            sender: self,
+            forwarder,
             now,
             shortcut: None,
             segments: 0,
@@ -66,11 +68,11 @@ impl Source {
 }
 
 pub(crate) struct Ingress<'a> {
-    source: &'a mut Source,
-    pub(crate) shard: &'a mut Shard,
+    sender: &'a mut Sender,
+    pub(crate) forwarder: &'a mut Forwarder,
     now: Instant,
     /// The Ethernet header of a frame of this batch that went unchanged to one port, and that port.
-    shortcut: Option<([u8; ETHERNET_HEADER_LEN], usize)>,
+    shortcut: Option<([u8; ethernet::HEADER_LEN], usize)>,
     segments: usize,
     /// The port has a rate limit or an observer.
     is_watched: bool,
@@ -96,20 +98,20 @@ impl Ingress<'_> {
             }
             _ => self.switch(frame),
         }
-        if self.is_watched && self.source.pause.is_on() {
+        if self.is_watched && self.sender.pause.is_on() {
             return false;
         }
-        self.segments < TURN_SEGMENTS && self.shard.lanes.crowded.is_none()
+        self.segments < TURN_SEGMENTS && self.forwarder.mailboxes.crowded.is_none()
     }
 
     #[inline(never)]
     fn watch(&mut self, frame: &Frame<'_>) {
-        let port = &self.shard.ports[self.source.port.number];
+        let port = &self.forwarder.ports[self.sender.port.number];
         if port.is_observed() {
             port.show(frame);
         }
         frame.charge(&port.info.tx_limits, self.now);
-        self.source.pause = Pause::new(&port.info.tx_limits, self.now);
+        self.sender.pause = Pause::new(&port.info.tx_limits, self.now);
     }
 
     /// Forwards the plain frames from the chain `first` on that can go the way of the last, if that
@@ -119,7 +121,7 @@ impl Ingress<'_> {
         let Some((header, to)) = self.shortcut.filter(|_| !self.is_watched) else {
             return 0;
         };
-        let port = self.shard.port(to);
+        let port = self.forwarder.port(to);
         let Some(ring) = port.open_ring().filter(|_| first < window.len()) else { return 0 };
         let (frames, bytes) = express::forward(header, (window, first), ring);
         port.tally.rx_frames += frames as u64;
@@ -139,26 +141,26 @@ impl Ingress<'_> {
     #[inline(always)]
     fn send(&mut self, to: usize, frame: &Frame<'_>) {
         self.segments += frame.segments();
-        self.shard.send(to, frame, self.now);
+        self.forwarder.send(to, frame, self.now);
     }
 
     #[inline(never)]
     fn switch(&mut self, frame: &Frame<'_>) {
-        let port = &self.source.port;
+        let port = &self.sender.port;
         let switch = port.switch;
-        let route = self.shard.switches[switch].route(&port.in_switch, frame.head, self.now);
+        let route = self.forwarder.switches[switch].route(&port.in_switch, frame.head, self.now);
         let mut route = match route {
             Ok(route) => route,
             Err(refusal) => return self.refuse(refusal, frame),
         };
         if let Some(station) = route.news {
             self.shortcut = None;
-            self.shard.lanes.tell_all(Note::Learned { port: port.number, station });
+            self.forwarder.mailboxes.tell_all(Note::Learned { port: port.number, station });
         }
         self.count(frame);
 
         let (mut takers, mut unchanged_to) = (0, None);
-        while let Some(exit) = self.shard.switches[switch].next_exit(&mut route) {
+        while let Some(exit) = self.forwarder.switches[switch].next_exit(&mut route) {
             takers += 1;
             unchanged_to = (exit.tagging == Tagging::Keep).then_some(exit.port);
             self.pass(exit, frame);
@@ -176,7 +178,7 @@ impl Ingress<'_> {
             Tagging::Remove => None,
         };
         if vlan::retag(frame, tag, |frame| self.send(port, frame)).is_none() {
-            self.shard.port(port).tally.rx_dropped_unfit += 1;
+            self.forwarder.port(port).tally.rx_dropped_unfit += 1;
         }
     }
 
@@ -192,9 +194,9 @@ impl Ingress<'_> {
 
     /// No frame of this type goes further, so no guest gets an answer that is not ours.
     fn answer(&mut self, frame: &Frame<'_>) {
-        let port = self.source.port.number;
-        let receiver = self.shard.ports[port].receiver();
-        match receiver.and_then(|(receiver, _)| receiver.shared.answer(frame.head)) {
+        let port = self.sender.port.number;
+        let receiver = self.forwarder.ports[port].receiver();
+        match receiver.and_then(|(receiver, _)| receiver.state.answer(frame.head)) {
             Some(answer) => {
                 self.tally.rule_frames += 1;
                 self.send(port, &Frame::private(Offload::default(), &answer));
@@ -205,8 +207,8 @@ impl Ingress<'_> {
 
     /// Shows the receivers the batch.
     pub(crate) fn finish(mut self) {
-        self.source.ticket = self.shard.lanes.crowded.take();
-        self.shard.settle(self.now);
-        self.tally.flush(&self.source.port.counters);
+        self.sender.ticket = self.forwarder.mailboxes.crowded.take();
+        self.forwarder.settle(self.now);
+        self.tally.flush(&self.sender.port.counters);
     }
 }

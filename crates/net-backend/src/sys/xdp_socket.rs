@@ -20,19 +20,19 @@ const RX_FRAMES: u32 = 2048;
 const TX_FRAMES: u32 = 1024;
 /// The kernel keeps this much of each buffer for itself.
 const HEADROOM: usize = 256;
-pub(super) const MAX_FRAME_LEN: usize = 4096 - HEADROOM;
+pub(crate) const MAX_FRAME_LEN: usize = 4096 - HEADROOM;
 /// Not every driver pads what an AF_XDP socket gives it.
 const MIN_FRAME_LEN: usize = 60;
 
 /// No `Packet` leaves a method of this type, so none outlives `memory`.
-pub(super) struct Socket {
+pub(crate) struct Socket {
     rx: RxRing,
     fill: WakableFillRing,
     tx: WakableTxRing,
     completions: CompletionRing,
     /// Frames that we have queued, and whose buffers are not back yet.
     sending: usize,
-    pub(super) max_frame_len: usize,
+    pub(crate) max_frame_len: usize,
     file: Arc<File>,
     /// The rings use its descriptor.
     _socket: XdpSocket,
@@ -40,7 +40,7 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    pub(super) fn bind(interface: u32, queue: u32, max_frame_len: usize) -> io::Result<Self> {
+    pub(crate) fn bind(interface: u32, queue: u32, max_frame_len: usize) -> io::Result<Self> {
         let frame_size =
             if max_frame_len + HEADROOM <= 2048 { FrameSize::TwoK } else { FrameSize::FourK };
         let layout =
@@ -78,12 +78,12 @@ impl Socket {
     }
 
     /// Becomes readable when frames arrive.
-    pub(super) fn file(&self) -> Arc<File> {
+    pub(crate) fn file(&self) -> Arc<File> {
         Arc::clone(&self.file)
     }
 
     /// Passes `take` up to `limit` frames, until it returns false. Returns whether there may be more.
-    pub(super) fn receive(&mut self, limit: usize, mut take: impl FnMut(&[u8]) -> bool) -> bool {
+    pub(crate) fn receive(&mut self, limit: usize, mut take: impl FnMut(&[u8]) -> bool) -> bool {
         let (mut count, mut one) = (0, StackSlab::<1>::new());
         let more = loop {
             // SAFETY: the packet is freed below.
@@ -102,7 +102,7 @@ impl Socket {
     }
 
     /// Queues a frame of at most `max_frame_len` for the next `kick`. Returns whether there was room.
-    pub(super) fn queue(&mut self, frame: &impl FrameSource) -> bool {
+    pub(crate) fn queue(&mut self, frame: &impl FrameSource) -> bool {
         if self.sending == TX_FRAMES as usize {
             return false;
         }
@@ -125,12 +125,12 @@ impl Socket {
         !refused
     }
 
-    pub(super) fn is_sending(&self) -> bool {
+    pub(crate) fn is_sending(&self) -> bool {
         self.sending > 0
     }
 
     /// Has the kernel send what is queued, or a part of it. Returns how many buffers came back.
-    pub(super) fn kick(&mut self) -> Result<usize, Errno> {
+    pub(crate) fn kick(&mut self) -> Result<usize, Errno> {
         let outcome = send(&self.file, &[], SendFlags::DONTWAIT);
         let returned = self.completions.dequeue(&mut self.memory, TX_FRAMES as usize);
         self.sending -= returned;

@@ -5,27 +5,34 @@ use std::time::Instant;
 use gangway_poll::{Context, Task};
 use gangway_switch::Switch;
 
+use super::mailboxes::{Mailboxes, Note, PARCELS};
+use super::port::{Egress, Port};
+use crate::egress::Need;
 use crate::frame::Frame;
-use crate::lane::{Lanes, Note, PARCELS};
-use crate::port::{Egress, Need, Port};
 
-/// The tag under which a shard watches a receive queue's kicks. Its lanes' bell has the tag 0.
+/// The tag under which a forwarder watches a receive queue's kicks. Its mailboxes' bell has the tag 0.
 pub(crate) fn kick_tag(port: usize, pair: usize) -> u64 {
     (port as u64 + 1) << 32 | pair as u64
 }
 
-pub(crate) struct Shard {
+pub(crate) struct Forwarder {
     pub(crate) ports: Vec<Port>,
     pub(crate) switches: Vec<Switch>,
-    pub(crate) lanes: Lanes,
+    pub(crate) mailboxes: Mailboxes,
     /// The ports that have something to publish, or something pending.
     unsettled: Vec<usize>,
     alarm: Option<Instant>,
 }
 
-impl Shard {
-    pub(crate) fn new(lanes: Lanes) -> Self {
-        Self { ports: Vec::new(), switches: Vec::new(), lanes, unsettled: Vec::new(), alarm: None }
+impl Forwarder {
+    pub(crate) fn new(mailboxes: Mailboxes) -> Self {
+        Self {
+            ports: Vec::new(),
+            switches: Vec::new(),
+            mailboxes,
+            unsettled: Vec::new(),
+            alarm: None,
+        }
     }
 
     pub(crate) fn add_port(&mut self, port: Port) {
@@ -48,7 +55,7 @@ impl Shard {
     }
 
     /// Unpacks all that has arrived, and ships all that it can.
-    pub(crate) fn clear_lanes(&mut self, now: Instant) {
+    pub(crate) fn clear_mailboxes(&mut self, now: Instant) {
         (0..PARCELS).for_each(|_| _ = self.unpack(now));
         self.settle(now);
     }
@@ -61,7 +68,7 @@ impl Shard {
 
     #[inline(always)]
     pub(crate) fn send(&mut self, to: usize, frame: &Frame<'_>, now: Instant) {
-        list(&mut self.ports[to], to, &mut self.unsettled).send(frame, now, &mut self.lanes);
+        list(&mut self.ports[to], to, &mut self.unsettled).send(frame, now, &mut self.mailboxes);
     }
 
     /// Shows receivers their frames. Returns whether something needs another look right away.
@@ -75,14 +82,14 @@ impl Shard {
             port.listed
         });
         self.alarm = all.time;
-        self.lanes.ship() || self.alarm.is_some_and(|alarm| alarm <= now)
+        self.mailboxes.ship() || self.alarm.is_some_and(|alarm| alarm <= now)
     }
 
     /// Unpacks one parcel from each of the other pollers, and returns whether there was any.
     fn unpack(&mut self, now: Instant) -> bool {
         let mut any = false;
-        for inlet in 0..self.lanes.inlet_count() {
-            let Some(mut parcel) = self.lanes.collect(inlet) else { continue };
+        for inlet in 0..self.mailboxes.inlet_count() {
+            let Some(mut parcel) = self.mailboxes.collect(inlet) else { continue };
             while let Some((&note, bytes)) = parcel.front() {
                 match note {
                     Note::Frame { port, queue, offload } => {
@@ -94,7 +101,7 @@ impl Shard {
                 }
                 parcel.pop();
             }
-            self.lanes.give_back(inlet, parcel);
+            self.mailboxes.give_back(inlet, parcel);
             any = true;
         }
         any
@@ -110,14 +117,14 @@ fn list<'a>(port: &'a mut Port, number: usize, unsettled: &mut Vec<usize>) -> &'
     port
 }
 
-impl Task for Shard {
+impl Task for Forwarder {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         self.unpack(cx.now) | self.settle(cx.now)
     }
 
     fn park(&mut self) -> bool {
         let mut waiting = self.unsettled.iter();
-        self.lanes.park()
+        self.mailboxes.park()
             && waiting
                 .all(|&number| self.ports[number].receiver().is_none_or(|(side, _)| side.park()))
     }
@@ -127,7 +134,7 @@ impl Task for Shard {
     }
 
     fn unpark(&mut self) {
-        self.lanes.unpark();
+        self.mailboxes.unpark();
         for &number in &self.unsettled {
             if let Some((receiver, _)) = self.ports[number].receiver() {
                 receiver.unpark();

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use gangway_reassembly::Rules;
 use gangway_reassembly::rule_frame::{self, Answer, Request, Status};
 
-use super::GuestOptions;
+use crate::options::GuestOptions;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum QueueState {
+pub(crate) enum QueueState {
     Absent,
     /// It runs, but has had no buffer. A VMM may enable queues that the guest never uses.
     Unused,
@@ -34,10 +34,10 @@ impl SharedRules {
     }
 }
 
-pub(crate) struct Shared {
-    /// The shard of the first queue pair. The others follow in turn.
-    first_shard: usize,
-    shard_count: usize,
+pub(crate) struct RxState {
+    /// The forwarder of the first queue pair. The others follow in turn.
+    first_forwarder: usize,
+    forwarder_count: usize,
     /// The operator's rules, and the most that the guest may ask for.
     defaults: SharedRules,
     limits: SharedRules,
@@ -48,11 +48,15 @@ pub(crate) struct Shared {
     rules: SharedRules,
 }
 
-impl Shared {
-    pub(super) fn new(options: GuestOptions, first_shard: usize, shard_count: usize) -> Self {
+impl RxState {
+    pub(crate) fn new(
+        options: GuestOptions,
+        first_forwarder: usize,
+        forwarder_count: usize,
+    ) -> Self {
         Self {
-            first_shard,
-            shard_count,
+            first_forwarder,
+            forwarder_count,
             version: 1.into(),
             states: (0..options.queue_pairs).map(|_| (QueueState::Absent as u8).into()).collect(),
             rules: SharedRules::new(options.rules),
@@ -61,37 +65,37 @@ impl Shared {
         }
     }
 
-    pub(super) fn shard_of(&self, pair: usize) -> usize {
-        (self.first_shard + pair) % self.shard_count
+    pub(crate) fn forwarder_of(&self, pair: usize) -> usize {
+        (self.first_forwarder + pair) % self.forwarder_count
     }
 
     /// Never zero.
     #[inline]
-    pub(super) fn version(&self) -> u64 {
+    pub(crate) fn version(&self) -> u64 {
         self.version.load(Acquire)
     }
 
-    pub(super) fn set_state(&self, pair: usize, state: QueueState) {
+    pub(crate) fn set_state(&self, pair: usize, state: QueueState) {
         self.states[pair].store(state as u8, Relaxed);
         self.version.fetch_add(1, Release);
     }
 
-    pub(super) fn pairs_that_are(&self, state: QueueState) -> impl Iterator<Item = usize> {
+    pub(crate) fn pairs_that_are(&self, state: QueueState) -> impl Iterator<Item = usize> {
         (0..self.states.len()).filter(move |&pair| self.states[pair].load(Relaxed) == state as u8)
     }
 
-    pub(super) fn pair_count(&self) -> usize {
+    pub(crate) fn pair_count(&self) -> usize {
         self.states.len()
     }
 
     /// A guest's change may have crossed one of the operator's.
-    pub(super) fn rules(&self) -> Rules {
+    pub(crate) fn rules(&self) -> Rules {
         let rules = self.rules.get();
         if rules.is_within(self.limits.get()) { rules } else { self.defaults.get() }
     }
 
     /// Whether the rules can be switched on.
-    pub(super) fn may_merge(&self) -> bool {
+    pub(crate) fn may_merge(&self) -> bool {
         self.limits.get().enabled
     }
 
@@ -100,7 +104,7 @@ impl Shared {
         self.version.fetch_add(1, Release);
     }
 
-    pub(super) fn reset_rules(&self) {
+    pub(crate) fn reset_rules(&self) {
         self.set_rules(self.defaults.get());
     }
 

@@ -43,17 +43,17 @@ enum Cause {
     Io(#[from] io::Error),
 }
 
-pub(super) struct Tap {
+pub(crate) struct Tap {
     /// One for each poller, or one in all.
-    pub(super) readers: Vec<Arc<File>>,
+    pub(crate) readers: Vec<Arc<File>>,
     /// One for each poller.
-    pub(super) writers: Vec<Arc<File>>,
-    pub(super) capabilities: Capabilities,
+    pub(crate) writers: Vec<Arc<File>>,
+    pub(crate) capabilities: Capabilities,
 }
 
 /// Attaches to the TAP `name`. If there is none, makes one that is up. Without `keep`, that lasts
 /// while it is open.
-pub(super) fn open(name: &str, pollers: usize, keep: bool) -> Result<Tap, TapError> {
+pub(crate) fn open(name: &str, pollers: usize, keep: bool) -> Result<Tap, TapError> {
     while_busy(|| open_queues(name, pollers, keep), |cause| matches!(cause, Cause::Busy))
         .map_err(|cause| TapError { name: name.to_owned(), cause })
 }

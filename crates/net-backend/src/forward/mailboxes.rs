@@ -15,7 +15,7 @@ use gangway_switch::Station;
 use rtrb::{Consumer, Producer, RingBuffer};
 use rustix::event::{EventfdFlags, eventfd};
 
-/// The parcels of a lane, besides the one that is being filled.
+/// The parcels of a mailbox, besides the one that is being filled.
 pub(crate) const PARCELS: usize = 3;
 const MAX_FRAMES: usize = 1024;
 /// Whoever fills a parcel this far waits until it has left. The rest of it is for other senders.
@@ -32,7 +32,7 @@ pub(crate) enum Note {
 
 pub(crate) type Parcel = Spool<Note>;
 
-/// Wakes a shard that is parked.
+/// Wakes a forwarder that is parked.
 struct Bell {
     /// The watch on it is edge-triggered, so its count is never read.
     file: Arc<File>,
@@ -55,13 +55,13 @@ struct Inlet {
 /// Names a parcel that a sender waits for.
 #[derive(Clone, Copy)]
 pub(crate) struct Ticket {
-    shard: usize,
+    forwarder: usize,
     parcel: u64,
 }
 
-/// One shard's ends of its lanes to and from all the others.
-pub(crate) struct Lanes {
-    /// By shard, with a gap for this one.
+/// One forwarder's ends of its mailboxes to and from all the others.
+pub(crate) struct Mailboxes {
+    /// By forwarder, with a gap for this one.
     outlets: Vec<Option<Outlet>>,
     inlets: Vec<Inlet>,
     bell: Arc<Bell>,
@@ -69,8 +69,8 @@ pub(crate) struct Lanes {
     pub(crate) crowded: Option<Ticket>,
 }
 
-impl Lanes {
-    /// Joins `count` shards, each to each.
+impl Mailboxes {
+    /// Joins `count` forwarders, each to each.
     pub(crate) fn mesh(count: usize) -> io::Result<Vec<Self>> {
         let unjoined = |_| {
             let file = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -80,14 +80,14 @@ impl Lanes {
         let mut mesh = (0..count).map(unjoined).collect::<io::Result<Vec<_>>>()?;
         for from in 0..count {
             for to in 0..count {
-                let outlet = (from != to).then(|| mesh[to].open_lane());
+                let outlet = (from != to).then(|| mesh[to].open_mailbox());
                 mesh[from].outlets.push(outlet);
             }
         }
         Ok(mesh)
     }
 
-    fn open_lane(&mut self) -> Outlet {
+    fn open_mailbox(&mut self) -> Outlet {
         let (ship, arrivals) = RingBuffer::new(PARCELS);
         let (mut give_back, returns) = RingBuffer::new(PARCELS);
         while give_back.push(Parcel::new(MAX_FRAMES)).is_ok() {}
@@ -96,7 +96,7 @@ impl Lanes {
         Outlet { open, shipped: 0, full: ship, empty: returns, bell }
     }
 
-    /// Becomes readable when a parcel arrives while the shard is parked.
+    /// Becomes readable when a parcel arrives while the forwarder is parked.
     pub(crate) fn bell(&self) -> Arc<File> {
         Arc::clone(&self.bell.file)
     }
@@ -104,25 +104,25 @@ impl Lanes {
     /// Returns whether there was room.
     pub(crate) fn send<F: FrameSource + ?Sized>(
         &mut self,
-        shard: usize,
+        forwarder: usize,
         note: Note,
         frame: &F,
     ) -> bool {
-        let Some(Outlet { open, shipped, .. }) = &mut self.outlets[shard] else { return false };
+        let Some(Outlet { open, shipped, .. }) = &mut self.outlets[forwarder] else { return false };
         let sent = open.push(note, frame).is_some();
         if open.len() >= CROWDED_FRAMES || open.end() >= CROWDED_BYTES {
-            self.crowded = Some(Ticket { shard, parcel: *shipped });
+            self.crowded = Some(Ticket { forwarder, parcel: *shipped });
         }
         sent
     }
 
     /// A note that finds no room is made good when the address is next renewed.
     pub(crate) fn tell_all(&mut self, note: Note) {
-        (0..self.outlets.len()).for_each(|shard| _ = self.send(shard, note, &[][..]));
+        (0..self.outlets.len()).for_each(|forwarder| _ = self.send(forwarder, note, &[][..]));
     }
 
     pub(crate) fn has_left(&self, ticket: Ticket) -> bool {
-        self.outlets[ticket.shard].as_ref().is_none_or(|outlet| outlet.shipped > ticket.parcel)
+        self.outlets[ticket.forwarder].as_ref().is_none_or(|outlet| outlet.shipped > ticket.parcel)
     }
 
     /// Ships what it can, and returns whether anything is left.

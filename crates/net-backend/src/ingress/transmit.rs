@@ -7,26 +7,26 @@ use gangway_poll::{Context, Task};
 use gangway_session::Virtqueue;
 use gangway_vring::Chain;
 
+use super::batch::Sender;
 use crate::frame::{Frame, HEAD_LEN, Tail};
 use crate::header::HEADER_LEN;
-use crate::ingress::Source;
 
 /// Frames a turn.
 const BATCH: usize = 32;
 /// A frame this long is taken for a part of a stream.
 const BULK_LEN: usize = 1024;
 
-pub(super) struct TxQueue {
-    pub(super) queue: Virtqueue,
-    pub(super) capabilities: Capabilities,
-    pub(super) source: Source,
+pub(crate) struct TxTask {
+    pub(crate) queue: Virtqueue,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) sender: Sender,
 }
 
-impl TxQueue {
+impl TxTask {
     #[inline]
     fn send_batch(&mut self, cx: &mut Context<'_>) -> bool {
         // An earlier turn may have left chains that it checked and did not take.
-        if self.source.is_paused(cx.now)
+        if self.sender.is_paused(cx.now)
             || self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0
         {
             return false;
@@ -36,7 +36,7 @@ impl TxQueue {
             chain.readable.prefetch(HEADER_LEN + HEAD_LEN);
         }
 
-        let Some(mut ingress) = self.source.begin(cx) else { return true };
+        let Some(mut ingress) = self.sender.begin(cx) else { return true };
         let mut private = [0; HEADER_LEN + HEAD_LEN];
         let mut taken = 0;
         while let Some(Chain { readable: mut rest, .. }) = window.chain(taken) {
@@ -64,7 +64,7 @@ impl TxQueue {
     }
 }
 
-impl Task for TxQueue {
+impl Task for TxTask {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         let worked = self.send_batch(cx);
         self.queue.publish(cx.now);
@@ -72,11 +72,11 @@ impl Task for TxQueue {
     }
 
     fn park(&mut self) -> bool {
-        self.source.pause.is_on() || self.queue.park()
+        self.sender.pause.is_on() || self.queue.park()
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.source.pause.alarm().into_iter().chain(self.queue.interrupt_due()).min()
+        self.sender.pause.alarm().into_iter().chain(self.queue.interrupt_due()).min()
     }
 
     fn unpark(&mut self) {

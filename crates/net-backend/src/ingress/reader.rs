@@ -7,50 +7,51 @@ use std::time::Instant;
 use gangway_poll::{Context, Task, TaskHandle};
 use gangway_session::DeviceStatus;
 
-use crate::ingress::{Ingress, Source};
-use crate::port::PortInfo;
-use crate::shard::Shard;
+use super::batch::{Ingress, Sender};
+use crate::forward::Forwarder;
+use crate::options::PortInfo;
 
 /// Frames a turn.
-pub(super) const BATCH: usize = 64;
+pub(crate) const BATCH: usize = 64;
 
 /// Takes a reader off its poller.
-pub(super) type Stopper = Box<dyn FnOnce() + Send>;
+pub(crate) type Stopper = Box<dyn FnOnce() + Send>;
 
-pub(super) trait Wire: Send + 'static {
+pub(crate) trait Wire: Send + 'static {
     /// Passes up to [`BATCH`] frames to `ingress`, and returns whether there may be more.
     fn read(&mut self, ingress: &mut Ingress<'_>, status: &DeviceStatus) -> bool;
 }
 
-pub(super) struct Reader<W> {
+pub(crate) struct Reader<W> {
     wire: W,
     /// No read has come up empty since the last notice, so polling costs no system call.
     readable: bool,
-    source: Source,
+    sender: Sender,
     status: Arc<DeviceStatus>,
 }
 
 impl<W: Wire> Reader<W> {
     /// `file` becomes readable when the wire has frames.
-    pub(super) fn start(
+    pub(crate) fn start(
         wire: W,
         file: Arc<File>,
-        shard: &TaskHandle<Shard>,
+        forwarder: &TaskHandle<Forwarder>,
         port: &Arc<PortInfo>,
     ) -> Stopper {
-        let (source, status) =
-            (Source::new(shard.id(), Arc::clone(port)), Arc::clone(&port.status));
-        let task = shard.poller().attach(Self { wire, readable: true, source, status }, Some(file));
+        let (sender, status) =
+            (Sender::new(forwarder.id(), Arc::clone(port)), Arc::clone(&port.status));
+        let task =
+            forwarder.poller().attach(Self { wire, readable: true, sender, status }, Some(file));
         Box::new(move || drop(task.detach()))
     }
 }
 
 impl<W: Wire> Task for Reader<W> {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
-        if self.source.is_paused(cx.now) || !self.readable {
+        if self.sender.is_paused(cx.now) || !self.readable {
             return false;
         }
-        if let Some(mut ingress) = self.source.begin(cx) {
+        if let Some(mut ingress) = self.sender.begin(cx) {
             self.readable = self.wire.read(&mut ingress, &self.status);
             ingress.finish();
         }
@@ -58,11 +59,11 @@ impl<W: Wire> Task for Reader<W> {
     }
 
     fn park(&mut self) -> bool {
-        self.source.pause.is_on() || !self.readable
+        self.sender.pause.is_on() || !self.readable
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.source.pause.alarm()
+        self.sender.pause.alarm()
     }
 
     fn unpark(&mut self) {}

@@ -8,37 +8,43 @@ use gangway_packet::flow_hash;
 use gangway_session::Virtqueue;
 use gangway_vring::Queue;
 
-use super::rx_queue::RxQueue;
-use super::shared::{QueueState, Shared};
-use crate::Tally;
+use super::queue::RxQueue;
+use super::state::{QueueState, RxState};
+use crate::counters::Tally;
+use crate::egress::need::Need;
 use crate::frame::Frame;
-use crate::port::Need;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Target {
     Here { position: usize },
-    Elsewhere { shard: usize, pair: usize },
+    Elsewhere { forwarder: usize, pair: usize },
 }
 
 pub(crate) struct Receiver {
-    pub(crate) shared: Arc<Shared>,
-    shard: usize,
+    pub(crate) state: Arc<RxState>,
+    forwarder: usize,
     /// Each with the state that the other pollers were last told.
     queues: Vec<(RxQueue, QueueState)>,
     /// The queues that get frames, in the same order on every poller.
     targets: Vec<Target>,
-    /// The version of `shared` that `targets` and the queues' rules follow.
+    /// The version of `state` that `targets` and the queues' rules follow.
     version: u64,
 }
 
 impl Receiver {
-    pub(super) fn new(shared: Arc<Shared>, shard: usize) -> Self {
-        let pairs = shared.pair_count();
-        Self { shared, shard, queues: Vec::new(), targets: Vec::with_capacity(pairs), version: 0 }
+    pub(crate) fn new(state: Arc<RxState>, forwarder: usize) -> Self {
+        let pairs = state.pair_count();
+        Self {
+            state,
+            forwarder,
+            queues: Vec::new(),
+            targets: Vec::with_capacity(pairs),
+            version: 0,
+        }
     }
 
     /// `fresh` is the ring's queue, unless that is here already.
-    pub(super) fn attach(
+    pub(crate) fn attach(
         &mut self,
         ring: Virtqueue,
         fresh: Option<RxQueue>,
@@ -54,17 +60,17 @@ impl Receiver {
         self.settle(now, tally);
     }
 
-    pub(super) fn detach(&mut self, pair: usize, tally: &mut Tally) -> Option<Virtqueue> {
+    pub(crate) fn detach(&mut self, pair: usize, tally: &mut Tally) -> Option<Virtqueue> {
         let position = self.position(pair)?;
         self.queues[position].0.detach(tally)
     }
 
     /// Hands the queue back, so that its memory is not freed on a poller.
-    pub(super) fn remove(&mut self, pair: usize, tally: &mut Tally) -> Option<RxQueue> {
+    pub(crate) fn remove(&mut self, pair: usize, tally: &mut Tally) -> Option<RxQueue> {
         let (mut queue, _) = self.queues.swap_remove(self.position(pair)?);
         queue.flush(tally);
         tally.rx_dropped_offline += queue.waiting_frames() as u64;
-        self.shared.set_state(pair, QueueState::Absent);
+        self.state.set_state(pair, QueueState::Absent);
         Some(queue)
     }
 
@@ -81,30 +87,32 @@ impl Receiver {
 
     #[inline(always)]
     fn refresh(&mut self, tally: &mut Tally) {
-        if self.version != self.shared.version() {
+        if self.version != self.state.version() {
             self.follow_change(tally);
         }
     }
 
     #[cold]
     fn follow_change(&mut self, tally: &mut Tally) {
-        self.version = self.shared.version();
+        self.version = self.state.version();
         let mut targets = std::mem::take(&mut self.targets);
-        let target = |pair| match self.shared.shard_of(pair) {
-            shard if shard == self.shard => Some(Target::Here { position: self.position(pair)? }),
-            shard => Some(Target::Elsewhere { shard, pair }),
+        let target = |pair| match self.state.forwarder_of(pair) {
+            forwarder if forwarder == self.forwarder => {
+                Some(Target::Here { position: self.position(pair)? })
+            }
+            forwarder => Some(Target::Elsewhere { forwarder, pair }),
         };
         targets.clear();
-        targets.extend(self.shared.pairs_that_are(QueueState::InUse).filter_map(target));
+        targets.extend(self.state.pairs_that_are(QueueState::InUse).filter_map(target));
         if targets.is_empty() {
             // Until the guest uses any queue, frames wait at the first.
-            targets.extend(self.shared.pairs_that_are(QueueState::Unused).find_map(target));
+            targets.extend(self.state.pairs_that_are(QueueState::Unused).find_map(target));
         }
         self.targets = targets;
         // Flows may move to other queues now, and must leave nothing behind.
         for (queue, _) in &mut self.queues {
             queue.flush(tally);
-            queue.follow_rules(&self.shared, tally);
+            queue.follow_rules(&self.state, tally);
         }
     }
 
@@ -153,7 +161,7 @@ impl Receiver {
             queue.settle(now, &mut need, tally);
             if queue.state() != *told {
                 *told = queue.state();
-                self.shared.set_state(queue.pair, *told);
+                self.state.set_state(queue.pair, *told);
             }
         }
         need

@@ -6,8 +6,8 @@ use gangway_session::{Features, Virtqueue};
 use gangway_vring::{Chain, GuestBytes};
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
-use crate::Tally;
-use crate::finish::Finisher;
+use crate::counters::Tally;
+use crate::egress::finish::Finisher;
 use crate::frame::Frame;
 use crate::header::{self, HEADER_LEN, RECEIVE_FEATURES};
 

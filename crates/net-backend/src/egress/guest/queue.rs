@@ -6,13 +6,13 @@ use gangway_reassembly::{Coalescer, Output, Verdict};
 use gangway_session::{Features, Virtqueue};
 use gangway_vring::Queue;
 
-use super::rx_ring::RxRing;
-use super::shared::{QueueState, Shared};
-use crate::Tally;
+use super::ring::RxRing;
+use super::state::{QueueState, RxState};
+use crate::counters::Tally;
+use crate::egress::need::Need;
 use crate::frame::{Frame, Tail};
-use crate::port::Need;
 
-pub(super) struct RxQueue {
+pub(crate) struct RxQueue {
     pub(super) pair: usize,
     ring: RxRing,
     coalescer: Option<Box<Coalescer>>,
@@ -23,10 +23,10 @@ pub(super) struct RxQueue {
 }
 
 impl RxQueue {
-    pub(super) fn new(pair: usize, negotiated: Features, shared: &Shared) -> Self {
+    pub(crate) fn new(pair: usize, negotiated: Features, state: &RxState) -> Self {
         let ring = RxRing::new(negotiated);
         let mut queue = Self { pair, ring, coalescer: None, in_use: false, needs_look: false };
-        queue.follow_rules(shared, &mut Tally::default());
+        queue.follow_rules(state, &mut Tally::default());
         queue
     }
 
@@ -61,9 +61,9 @@ impl RxQueue {
     }
 
     /// Only the operator's changes allocate or free a coalescer.
-    pub(super) fn follow_rules(&mut self, shared: &Shared, tally: &mut Tally) {
-        let (takes, rules) = (self.ring.capabilities, shared.rules());
-        if shared.may_merge() && takes.checksum && (takes.tso4 || takes.tso6) {
+    pub(super) fn follow_rules(&mut self, state: &RxState, tally: &mut Tally) {
+        let (takes, rules) = (self.ring.capabilities, state.rules());
+        if state.may_merge() && takes.checksum && (takes.tso4 || takes.tso6) {
             let coalescer =
                 self.coalescer.get_or_insert_with(|| Box::new(Coalescer::new(takes, rules)));
             coalescer.set_rules(rules, |held| release(held, &mut self.ring, tally));

@@ -4,19 +4,20 @@
 //! header of a frame that the switch has just sent, unchanged, to this same ring.
 
 use gangway_packet::Offload;
+use gangway_packet::ethernet;
 use gangway_vring::{Queue, Window};
 
-use crate::frame::{ETHERNET_HEADER_LEN, MAX_FRAME_LEN};
+use crate::frame::MAX_FRAME_LEN;
 use crate::header::{self, HEADER_LEN};
 
-const HEADERS_LEN: usize = HEADER_LEN + ETHERNET_HEADER_LEN;
+const HEADERS_LEN: usize = HEADER_LEN + ethernet::HEADER_LEN;
 /// The start of a receive buffer was fetched when it entered the window.
 const PREFETCHED_LEN: usize = 128;
 
 /// Starts at the chain `first` of `from`. Returns how many frames and bytes it moved.
 #[inline(never)]
 pub(crate) fn forward(
-    ethernet: [u8; ETHERNET_HEADER_LEN],
+    link: [u8; ethernet::HEADER_LEN],
     (from, first): (&Window, usize),
     to: &mut Queue,
 ) -> (usize, usize) {
@@ -30,13 +31,13 @@ pub(crate) fn forward(
         }
         frame.read(&mut headers);
         // The first two bytes are the flags and the type of segmentation.
-        if headers[..2] != [0, 0] || headers[HEADER_LEN..] != ethernet {
+        if headers[..2] != [0, 0] || headers[HEADER_LEN..] != link {
             return None;
         }
         // The copy would ask for these lines one by one.
         room.prefetch_for_writing(PREFETCHED_LEN..len);
         room.refresh(&plain_header);
-        room.write(&ethernet);
+        room.write(&link);
         room.copy_from(frame);
         bytes += len - HEADER_LEN;
         Some(len as u32)

@@ -1,40 +1,37 @@
-//! The control plane's hold on the network: it starts the shards, and adds and removes ports.
+//! The control plane's hold on the network: it starts the forwarders, and adds and removes ports.
 
 use std::io;
 use std::sync::Arc;
 
-use gangway_poll::{Pool, TaskHandle, Throttle};
+use gangway_poll::{Pool, Throttle};
 use gangway_session::DeviceStatus;
 
-use crate::lane::Lanes;
-use crate::port::{Egress, Port, PortInfo};
-use crate::shard::Shard;
-use crate::{PortHandle, PortOptions};
-
-pub(crate) type Shards = Arc<[TaskHandle<Shard>]>;
+use super::port::{Forwarders, PortControl};
+use crate::forward::{Egress, Forwarder, Mailboxes, Port};
+use crate::options::{PortInfo, PortOptions};
 
 /// All switches of a daemon. Each comes to be with its first port.
-pub struct Fabric {
-    pub(crate) shards: Shards,
+pub struct Switches {
+    pub(crate) forwarders: Forwarders,
     /// By number, with gaps.
     ports: Vec<Option<Arc<PortInfo>>>,
     guests_so_far: usize,
 }
 
-impl Fabric {
+impl Switches {
     pub fn start(pool: &Pool) -> io::Result<Self> {
-        let ends = pool.pollers().iter().zip(Lanes::mesh(pool.pollers().len())?);
-        let shards = ends.map(|(poller, lanes)| {
-            let bell = lanes.bell();
-            poller.attach(Shard::new(lanes), Some(bell))
+        let ends = pool.pollers().iter().zip(Mailboxes::mesh(pool.pollers().len())?);
+        let forwarders = ends.map(|(poller, mailboxes)| {
+            let bell = mailboxes.bell();
+            poller.attach(Forwarder::new(mailboxes), Some(bell))
         });
-        Ok(Self { shards: shards.collect(), ports: Vec::new(), guests_so_far: 0 })
+        Ok(Self { forwarders: forwarders.collect(), ports: Vec::new(), guests_so_far: 0 })
     }
 
     /// Guests take turns, so that those with one queue pair each spread over the pollers too.
-    pub(crate) fn next_first_shard(&mut self) -> usize {
+    pub(crate) fn next_first_forwarder(&mut self) -> usize {
         self.guests_so_far += 1;
-        (self.guests_so_far - 1) % self.shards.len()
+        (self.guests_so_far - 1) % self.forwarders.len()
     }
 
     fn switch_number(&self, name: &str) -> usize {
@@ -45,7 +42,7 @@ impl Fabric {
         existing.or_else(unused).unwrap_or(self.ports.len())
     }
 
-    /// `egresses` has one way out for each shard.
+    /// `egresses` has one way out for each forwarder.
     pub(crate) fn add_port(
         &mut self,
         status: DeviceStatus,
@@ -65,24 +62,24 @@ impl Fabric {
         });
         self.ports.resize(self.ports.len().max(number + 1), None);
         self.ports[number] = Some(Arc::clone(&info));
-        // In this order, since a shard may pass an uplink's frames on to an earlier one.
-        for (shard, egress) in self.shards.iter().zip(egresses) {
+        // In this order, since a forwarder may pass an uplink's frames on to an earlier one.
+        for (forwarder, egress) in self.forwarders.iter().zip(egresses) {
             let port = Port::new(Arc::clone(&info), egress);
-            shard.call(|shard, _| shard.add_port(port));
+            forwarder.call(|forwarder, _| forwarder.add_port(port));
         }
         info
     }
 
     /// The port's queues must have stopped.
-    pub fn remove_port(&mut self, port: &PortHandle) {
+    pub fn remove_port(&mut self, port: &PortControl) {
         let number = port.info.number;
-        for shard in self.shards.iter() {
-            shard.call(move |shard, _| shard.remove_port(number));
+        for forwarder in self.forwarders.iter() {
+            forwarder.call(move |forwarder, _| forwarder.remove_port(number));
         }
         // The next port with this number must not get its frames. One round makes room in the
-        // lanes, one ships what was waiting, and one unpacks that.
-        for shard in self.shards.iter().cycle().take(3 * self.shards.len()) {
-            shard.call(|shard, cx| shard.clear_lanes(cx.now));
+        // mailboxes, one ships what was waiting, and one unpacks that.
+        for forwarder in self.forwarders.iter().cycle().take(3 * self.forwarders.len()) {
+            forwarder.call(|forwarder, cx| forwarder.clear_mailboxes(cx.now));
         }
         self.ports[number] = None;
     }

@@ -1,0 +1,18 @@
+//! What a port counts.
+
+gangway_session::counters! {
+    /// `tx` is what a port sends into the switch, and `rx` what it gets from there.
+    pub struct NetCounters, tallied by Tally {
+        tx_frames, tx_bytes, rx_frames, rx_bytes, merged_segments, merged_frames, rule_frames,
+        tx_dropped_malformed, tx_dropped_spoofed, tx_dropped_vlan,
+        rx_dropped_full, rx_dropped_unfit, rx_dropped_offline, rx_dropped_rate, rx_dropped_busy,
+    }
+}
+
+impl Tally {
+    #[inline]
+    pub(crate) fn count_delivery(&mut self, len: usize) {
+        self.rx_frames += 1;
+        self.rx_bytes += len as u64;
+    }
+}

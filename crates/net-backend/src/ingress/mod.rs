@@ -1,0 +1,14 @@
+//! Takes frames in, from guests and uplinks.
+
+mod batch;
+mod express;
+mod reader;
+mod tap;
+mod transmit;
+mod xdp;
+
+pub(crate) use batch::Sender;
+pub(crate) use reader::{Reader, Stopper};
+pub(crate) use tap::TapReader;
+pub(crate) use transmit::TxTask;
+pub(crate) use xdp::XdpReader;

@@ -1,0 +1,93 @@
+//! Takes a NIC over, through AF_XDP.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use gangway_packet::ethernet;
+use gangway_session::while_busy;
+use rustix::io::Errno;
+use xdp::nic::NicIndex;
+
+use super::bpf::Redirect;
+use super::interface::{Interface, InterfaceError, make_promiscuous};
+use super::xdp_socket::{MAX_FRAME_LEN, Socket};
+
+/// An Ethernet header with two tags.
+const LINK_OVERHEAD: usize = ethernet::HEADER_LEN + 8;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use AF_XDP on {name}: {cause}")]
+pub struct XdpError {
+    name: String,
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("there is no such interface")]
+    Missing,
+    #[error("its MTU of {0} is too large for XDP: lower it, or use a TAP in a bridge")]
+    LargeMtu(usize),
+    #[error(
+        "that takes CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF, which the daemon keeps only if it starts with such an uplink"
+    )]
+    Forbidden,
+    #[error("it has an XDP program or an AF_XDP socket already")]
+    Busy,
+    #[error("cannot lock the memory for its frames: raise RLIMIT_MEMLOCK, or grant CAP_IPC_LOCK")]
+    NoMemory,
+    #[error(transparent)]
+    Interface(#[from] InterfaceError),
+    #[error(transparent)]
+    Io(io::Error),
+}
+
+impl From<io::Error> for Cause {
+    fn from(error: io::Error) -> Self {
+        match Errno::from_io_error(&error) {
+            Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS) => Self::Forbidden,
+            Some(Errno::BUSY | Errno::EXIST) => Self::Busy,
+            Some(Errno::NOBUFS) => Self::NoMemory,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+/// Our hold on a NIC. The host has it back, unchanged, when this is dropped.
+pub(crate) struct Nic {
+    _redirect: Redirect,
+    _promiscuity: OwnedFd,
+}
+
+impl Nic {
+    /// Returns a socket for each receive queue, and at least one.
+    pub(crate) fn open(name: &str) -> Result<(Self, Vec<Socket>), XdpError> {
+        Self::take_over(name).map_err(|cause| XdpError { name: name.to_owned(), cause })
+    }
+
+    fn take_over(name: &str) -> Result<(Self, Vec<Socket>), Cause> {
+        let interface = Interface::new(name)?;
+        let (index, mtu) = (interface.index().ok_or(Cause::Missing)?, interface.mtu()?);
+        if mtu + LINK_OVERHEAD > MAX_FRAME_LEN {
+            return Err(Cause::LargeMtu(mtu));
+        }
+        // A driver that cannot tell has one queue.
+        let queues =
+            NicIndex::new(index).queue_counts().map_or(1, |queues| queues.rx_count().max(1));
+        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
+        let redirect =
+            while_busy(|| Redirect::attach(index, queues), is_busy).map_err(|error| {
+                match Errno::from_io_error(&error) {
+                    Some(Errno::RANGE) => Cause::LargeMtu(mtu),
+                    _ => error.into(),
+                }
+            })?;
+        let open = |queue| {
+            let bind = || Socket::bind(index, queue, mtu + LINK_OVERHEAD);
+            let socket = while_busy(bind, is_busy)?;
+            redirect.route(queue, &socket.file()).map(|()| socket)
+        };
+        let sockets = (0..queues).map(open).collect::<io::Result<_>>()?;
+        Ok((Self { _redirect: redirect, _promiscuity: make_promiscuous(index)? }, sockets))
+    }
+}
