@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::num::NonZeroU16;
 
-use gangway_packet::{Gso, GsoKind, IpVersion};
+use gangway_packet::{Checksum, Gso, GsoKind, IpVersion};
 use gangway_reassembly::segment;
 use gangway_rig::{HOST_V4, HOST_V6, Network, random_bytes, serve_once};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with, sockopt};
@@ -156,7 +156,8 @@ fn a_capture_of_linux_comes_back_when_the_merged_frames_are_cut() {
                 };
                 let gso =
                     Gso { kind: GsoKind::Tcp(IpVersion::V4), size, header_len: 0, ecn: false };
-                segment(&mut frame, gso, |piece| pieces.push(piece.to_vec())).unwrap();
+                segment(&mut frame, Checksum::Valid, gso, |piece| pieces.push(piece.to_vec()))
+                    .unwrap();
             }
         }
         assert!(host.counter("b", "merged_segments") > captured.len() as u64 / 2);

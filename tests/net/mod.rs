@@ -1,6 +1,7 @@
 //! The network: ports, switches and uplinks.
 
 mod coalescing;
+mod cutting;
 mod dpdk;
 mod linux;
 mod offloads;

@@ -20,6 +20,8 @@ pub struct Tags {
     pub vlan: u16,
     /// Behind all tags.
     pub ether_type: u16,
+    /// Of the whole link header.
+    pub len: usize,
 }
 
 impl Tags {
@@ -35,6 +37,6 @@ impl Tags {
             CUSTOMER_TAG => word(FIRST_TAG + 2)? & 0xfff,
             _ => UNTAGGED,
         };
-        Some(Self { any: at > FIRST_TAG, vlan, ether_type: word(at)? })
+        Some(Self { any: at > FIRST_TAG, vlan, ether_type: word(at)?, len: at + 2 })
     }
 }

@@ -6,9 +6,11 @@ use etherparse::{EtherType, IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice, TcpHeade
 
 use crate::IpVersion;
 use crate::checksum::sum;
+use crate::ethernet::Tags;
 use crate::fields::{ipv4, ipv6, read_u16, read_u32, tcp, udp, write_u16};
 
-const MAX_VLAN_TAGS: usize = 2;
+const MPLS: [u16; 2] = [0x8847, 0x8848];
+const MPLS_LABEL_LEN: usize = 4;
 const IPV6_HEADER_LEN: usize = 40;
 
 /// Where an IP packet's parts lie in its frame.
@@ -40,16 +42,21 @@ pub enum Packet {
 impl Ip {
     #[inline]
     fn parse(frame: &[u8]) -> Option<Self> {
-        let mut start = 14;
-        for _ in 0..=MAX_VLAN_TAGS {
-            match EtherType(u16::from_be_bytes(*frame.get(start - 2..)?.first_chunk()?)) {
-                EtherType::VLAN_TAGGED_FRAME | EtherType::PROVIDER_BRIDGING => start += 4,
-                EtherType::IPV4 => return Self::parse_v4(frame, start),
-                EtherType::IPV6 => return Self::parse_v6(frame, start),
-                _ => return None,
-            }
+        let Tags { ether_type, len, .. } = Tags::parse(frame)?;
+        match EtherType(ether_type) {
+            EtherType::IPV4 => Self::parse_v4(frame, len),
+            EtherType::IPV6 => Self::parse_v6(frame, len),
+            _ => None,
         }
-        None
+    }
+
+    /// Nothing names the protocol behind a stack of labels, so IP's own version has to.
+    fn parse_behind_labels(frame: &[u8]) -> Option<Self> {
+        let link = Tags::parse(frame).filter(|link| MPLS.contains(&link.ether_type))?;
+        let is_last = |label: &[u8; MPLS_LABEL_LEN]| label[2] & 1 != 0;
+        let labels = 1 + frame[link.len..].as_chunks().0.iter().position(is_last)?;
+        let start = link.len + labels * MPLS_LABEL_LEN;
+        Self::parse_v4(frame, start).or_else(|| Self::parse_v6(frame, start))
     }
 
     #[inline]
@@ -68,8 +75,10 @@ impl Ip {
     fn parse_v6(frame: &[u8], start: usize) -> Option<Self> {
         let mut protocol = Ipv6HeaderSlice::from_slice(&frame[start..]).ok()?.next_header();
         let mut transport = start + IPV6_HEADER_LEN;
-        // These two leave the pseudo-header as it is.
-        while let IpNumber::IPV6_HEADER_HOP_BY_HOP | IpNumber::IPV6_DESTINATION_OPTIONS = protocol
+        // Every segment can have a copy of these.
+        while let IpNumber::IPV6_HEADER_HOP_BY_HOP
+        | IpNumber::IPV6_ROUTE_HEADER
+        | IpNumber::IPV6_DESTINATION_OPTIONS = protocol
             && let Some(&[next, len, ..]) = frame.get(transport..)
         {
             protocol = IpNumber(next);
@@ -110,7 +119,17 @@ impl Packet {
     /// `frame` need only hold the headers.
     #[inline]
     pub fn parse(frame: &[u8]) -> Self {
-        let Some(ip) = Ip::parse(frame) else { return Self::Other };
+        Ip::parse(frame).map_or(Self::Other, |ip| Self::parse_transport(frame, ip))
+    }
+
+    /// Like `parse`, but also looks behind MPLS labels, for a frame whose sender says that it is IP.
+    pub fn parse_declared_ip(frame: &[u8]) -> Self {
+        let ip = Ip::parse(frame).or_else(|| Ip::parse_behind_labels(frame));
+        ip.map_or(Self::Other, |ip| Self::parse_transport(frame, ip))
+    }
+
+    #[inline]
+    fn parse_transport(frame: &[u8], ip: Ip) -> Self {
         if ip.protocol == IpNumber::UDP
             && !ip.fragment
             && ip.transport + udp::PAYLOAD <= frame.len()
@@ -153,15 +172,17 @@ impl Layout {
         read_u32(frame, self.ip.transport + tcp::SEQUENCE)
     }
 
-    /// The sum of the pseudo-header, for a segment that ends at `end`.
+    /// The sum of the pseudo-header, for a segment that ends at `end`. It is right only without IP
+    /// options, since a source route or a home address can replace one of the addresses.
     #[inline]
     pub fn pseudo_sum(&self, frame: &[u8], end: usize) -> u16 {
         let [high, low] = ((end - self.ip.transport) as u16).to_be_bytes();
         sum(sum(0, &frame[self.ip.addresses()]), &[0, self.ip.protocol.0, high, low])
     }
 
-    /// Makes the headers fit a frame that ends at `end`, and leaves the transport's checksum partial.
-    pub fn fit_headers(&self, frame: &mut [u8], end: usize) {
+    /// Makes the headers fit a frame that ends at `end`, and leaves `pseudo_sum` as the transport's
+    /// partial checksum.
+    pub fn fit_headers(&self, frame: &mut [u8], end: usize, pseudo_sum: u16) {
         let Ip { start, transport, .. } = self.ip;
         match self.ip.version {
             IpVersion::V4 => {
@@ -176,7 +197,7 @@ impl Layout {
         if self.ip.protocol == IpNumber::UDP {
             write_u16(frame, transport + udp::LEN, (end - transport) as u16);
         }
-        write_u16(frame, transport + self.checksum_offset(), self.pseudo_sum(frame, end));
+        write_u16(frame, transport + self.checksum_offset(), pseudo_sum);
     }
 }
 

@@ -7,12 +7,14 @@ use std::num::NonZeroU16;
 
 use gangway_packet::checksum::{INTACT, sum};
 use gangway_packet::fields::{ipv4, read_u16, tcp};
-use gangway_packet::{Checksum, Gso, GsoKind, IpVersion, Layout, Offload};
+use gangway_packet::{Checksum, Gso, GsoKind, IpVersion, Layout, Offload, ethernet};
 
 use crate::FrameSource;
 
 /// The longest merged frame. It fits IP's length fields, and any driver's largest buffer.
 pub(crate) const MAX_LEN: usize = 65535;
+/// Two VLAN tags. A guest need not understand a large frame with more.
+const MAX_LINK_HEADER_LEN: usize = ethernet::HEADER_LEN + 2 * ethernet::TAG_LEN;
 
 /// The bits that all segments of a frame share: all but the lengths, the checksums, the ID, the
 /// sequence number, CWR and PSH.
@@ -76,6 +78,7 @@ impl Segment {
         let (head, ip) = (frame.head(), layout.ip);
         let (end, flags) = (ip.end(head), layout.flags(head));
         let plain_data = offload.gso.is_none()
+            && ip.start <= MAX_LINK_HEADER_LEN
             && !ip.has_options()
             && frame.total_len() <= MAX_LEN
             && (layout.payload + 1..=frame.total_len()).contains(&end)
@@ -171,7 +174,8 @@ impl Run {
         };
         let transport = layout.ip.transport;
         headers[transport + tcp::FLAGS] |= last.flags & tcp::PSH;
-        layout.fit_headers(headers, last.end(layout) + usize::from((count - 1) * size.get()));
+        let end = last.end(layout) + usize::from((count - 1) * size.get());
+        layout.fit_headers(headers, end, layout.pseudo_sum(headers, end));
         Offload {
             checksum: Checksum::Partial { start: transport as u16, offset: tcp::CHECKSUM as u16 },
             gso: Some(Gso {

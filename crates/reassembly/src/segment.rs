@@ -1,30 +1,42 @@
 //! Cuts a large TCP or UDP frame into segments, for a receiver that cannot take it whole.
 
-use gangway_packet::checksum::finish_checksum;
+use gangway_packet::checksum::{finish_checksum, sum};
 use gangway_packet::fields::{ipv4, read_u16, tcp, write_u16};
-use gangway_packet::{Gso, GsoKind, IpVersion, Packet};
+use gangway_packet::{Checksum, Gso, GsoKind, IpVersion, Layout, Packet};
 
 /// Each segment repeats the headers, so long ones would multiply a sender's bytes.
-const MAX_HEADER_LEN: usize = 256;
+const MAX_REPEATED_LEN: usize = 512 << 10;
 
 /// The frame is not what its header says, or cannot be cut up.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Uncuttable;
 
 /// Passes `emit` each segment, with its checksums complete. `frame` is left garbled.
-pub fn segment(frame: &mut [u8], gso: Gso, mut emit: impl FnMut(&[u8])) -> Result<(), Uncuttable> {
-    let layout = match (Packet::parse(frame), gso.kind) {
+///
+/// # Errors
+///
+/// Nothing has been emitted if the frame's headers do not lead to its transport, or contradict
+/// `checksum` or `gso`.
+pub fn segment(
+    frame: &mut [u8],
+    checksum: Checksum,
+    gso: Gso,
+    mut emit: impl FnMut(&[u8]),
+) -> Result<(), Uncuttable> {
+    let layout = match (Packet::parse_declared_ip(frame), gso.kind) {
         (Packet::Tcp(layout), GsoKind::Tcp(_)) | (Packet::Udp(layout), GsoKind::Udp) => layout,
         _ => return Err(Uncuttable),
     };
     let (header_len, transport, size) =
         (layout.payload, layout.ip.transport, usize::from(gso.size.get()));
     let payload_len = frame.len() - header_len;
-    if header_len > MAX_HEADER_LEN
+    if transport > u16::MAX.into()
+        || header_len * payload_len.div_ceil(size) > MAX_REPEATED_LEN
         || header_len + size.min(payload_len) - layout.ip.start > u16::MAX.into()
     {
         return Err(Uncuttable);
     }
+    let address_sum = address_sum(frame, layout, checksum).ok_or(Uncuttable)?;
     let tcp_fields =
         (gso.kind != GsoKind::Udp).then(|| (layout.sequence(frame), layout.flags(frame)));
 
@@ -46,9 +58,30 @@ pub fn segment(frame: &mut [u8], gso: Gso, mut emit: impl FnMut(&[u8])) -> Resul
             segment[transport + tcp::SEQUENCE..][..4]
                 .copy_from_slice(&sequence.wrapping_add(offset as u32).to_be_bytes());
         }
-        layout.fit_headers(segment, segment.len());
+        let transport_len = (segment.len() - transport) as u16;
+        layout.fit_headers(segment, segment.len(), sum(address_sum, &transport_len.to_be_bytes()));
         finish_checksum(segment, transport as u16, layout.checksum_offset() as u16);
         emit(segment);
     }
     Ok(())
+}
+
+/// The sum of the pseudo-header without its length.
+fn address_sum(frame: &[u8], layout: Layout, checksum: Checksum) -> Option<u16> {
+    let (transport, field) = (layout.ip.transport, layout.checksum_offset());
+    match checksum {
+        // The sender means a transport in a tunnel, whose own lengths we cannot find.
+        Checksum::Partial { start, offset }
+            if (start.into(), offset.into()) != (transport, field) =>
+        {
+            None
+        }
+        _ if !layout.ip.has_options() => Some(layout.pseudo_sum(frame, transport)),
+        // Only the sender's partial sum is sure to have the final destination in it.
+        Checksum::Partial { .. } => {
+            let minus_len = !((frame.len() - transport) as u32);
+            Some(sum(read_u16(frame, transport + field), &minus_len.to_be_bytes()))
+        }
+        Checksum::Unverified | Checksum::Valid => None,
+    }
 }

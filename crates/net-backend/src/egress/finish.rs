@@ -26,7 +26,7 @@ impl Finisher {
         frame.copy_out(bytes);
         let mut emit = |bytes: &[u8]| emit(&Frame::private(Offload::default(), bytes), tally);
         if let Some(gso) = frame.offload.gso {
-            let failed = segment(bytes, gso, emit).is_err();
+            let failed = segment(bytes, frame.offload.checksum, gso, emit).is_err();
             tally.rx_dropped_unfit += u64::from(failed);
         } else if let Checksum::Partial { start, offset } = frame.offload.checksum {
             finish_checksum(bytes, start, offset);

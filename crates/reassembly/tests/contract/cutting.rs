@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 
 use etherparse::{EtherType, IpHeaders, IpNumber, Ipv4Header, PacketBuilder};
-use gangway_packet::{Gso, GsoKind, IpVersion};
+use gangway_packet::{Checksum, Gso, GsoKind, IpVersion};
 use gangway_reassembly::{Uncuttable, segment};
 
 use crate::frames::*;
@@ -11,7 +11,7 @@ use crate::frames::*;
 pub fn cut(mut frame: Vec<u8>, kind: GsoKind, size: u16) -> Result<Vec<Vec<u8>>, Uncuttable> {
     let gso = Gso { kind, size: NonZeroU16::new(size).unwrap(), header_len: 0, ecn: false };
     let mut pieces = Vec::new();
-    let outcome = segment(&mut frame, gso, |piece| pieces.push(piece.to_vec()));
+    let outcome = segment(&mut frame, Checksum::Valid, gso, |piece| pieces.push(piece.to_vec()));
     assert_eq!(outcome.is_ok(), !pieces.is_empty());
     outcome.map(|()| pieces)
 }

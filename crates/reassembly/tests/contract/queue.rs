@@ -77,7 +77,10 @@ pub fn cut_up(delivered: Delivered) -> Vec<Vec<u8>> {
     let mut frames = Vec::new();
     for (offload, mut frame) in delivered {
         match offload.gso {
-            Some(gso) => segment(&mut frame, gso, |piece| frames.push(piece.to_vec())).unwrap(),
+            Some(gso) => {
+                segment(&mut frame, offload.checksum, gso, |piece| frames.push(piece.to_vec()))
+                    .unwrap()
+            }
             None => frames.push(frame),
         }
     }
