@@ -72,6 +72,24 @@ fn a_header_that_lies_or_was_not_negotiated_costs_only_its_frame() {
     assert_eq!((sender.try_receive(), receiver.try_receive()), (None, None));
 }
 
+#[test]
+fn an_offload_cannot_rewrite_a_tag_or_the_type_behind_it() {
+    let (host, mut sender, mut receiver) = link("", PLAIN);
+    let mut sent = frame(1, 2, 100);
+    let mut refused = 0;
+    for tags in 1..=3 {
+        sent = tagged(5, &sent);
+        for checksum_start in 14..=14 + 4 * tags {
+            let header = Header { checksum_start, checksum_offset: 0, ..Header::partial(FLOWS[0]) };
+            sender.send_all(header, &[&sent]);
+            let is_behind_header = checksum_start == 14 + 4 * tags;
+            assert_eq!(receiver.try_receive().is_some(), is_behind_header, "{checksum_start}");
+            refused += u64::from(!is_behind_header);
+        }
+    }
+    host.wait_for_counter("a", "tx_dropped_malformed", refused);
+}
+
 pub fn with_uso() -> Vec<u32> {
     [OFFLOADS, &USO].concat()
 }

@@ -50,7 +50,8 @@ pub(crate) fn decode(header: &[u8; HEADER_LEN], len: usize) -> Option<Offload> {
 
     let checksum = if flags & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0 {
         let (start, offset) = (word(6), word(8));
-        // A field among the addresses would let a sender rewrite them after we have checked them.
+        // A sender could otherwise rewrite its addresses after we have checked them. The switch does
+        // the same for any tags, and sees every frame that has some.
         if usize::from(start) < ethernet::HEADER_LEN
             || usize::from(start) + usize::from(offset) + 2 > len
         {

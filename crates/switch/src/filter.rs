@@ -1,7 +1,7 @@
 //! What a port may send, as far as the port and the frame alone decide that.
 
-use gangway_packet::MacAddress;
 use gangway_packet::ethernet::{LOCAL_ETHER_TYPE, Tags};
+use gangway_packet::{Checksum, MacAddress};
 
 use crate::mac_table::Station;
 use crate::port::Port;
@@ -9,7 +9,7 @@ use crate::port::Port;
 /// Why a frame is not forwarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// No station could have sent it, or it is a PAUSE frame.
+    /// No station could have sent it, it is a PAUSE frame, or its offloads would change its link header.
     Malformed,
     /// It is for the daemon itself.
     Local,
@@ -27,12 +27,16 @@ pub(crate) struct Checked {
 }
 
 #[inline]
-pub(crate) fn check(from: &Port, head: &[u8]) -> Result<Checked, Refusal> {
+pub(crate) fn check(from: &Port, head: &[u8], checksum: Checksum) -> Result<Checked, Refusal> {
     let (Some(tags), &[destination, source, ..]) = (Tags::parse(head), head.as_chunks().0) else {
         return Err(Refusal::Malformed);
     };
     let [destination, source] = [destination, source].map(MacAddress::new);
     if !source.is_individual() || destination == MacAddress::PAUSE {
+        return Err(Refusal::Malformed);
+    }
+    // Whoever finishes the offloads writes from `start` on, after we have checked the frame.
+    if matches!(checksum, Checksum::Partial { start, .. } if usize::from(start) < tags.len) {
         return Err(Refusal::Malformed);
     }
     if tags.ether_type == LOCAL_ETHER_TYPE {

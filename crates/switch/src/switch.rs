@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use gangway_packet::Checksum;
+
 use crate::filter::{self, Checked, Refusal};
 use crate::mac_table::{MacTable, Sighting, Station};
 use crate::port::{Addresses, Port};
@@ -60,8 +62,14 @@ impl Switch {
     ///
     /// Gives the reason why the frame must not be forwarded.
     #[inline]
-    pub fn route(&mut self, from: &Port, head: &[u8], now: Instant) -> Result<Route, Refusal> {
-        let Checked { source, destination, is_tagged } = filter::check(from, head)?;
+    pub fn route(
+        &mut self,
+        from: &Port,
+        head: &[u8],
+        checksum: Checksum,
+        now: Instant,
+    ) -> Result<Route, Refusal> {
+        let Checked { source, destination, is_tagged } = filter::check(from, head, checksum)?;
         let news = match from.addresses {
             Addresses::Fixed(_) => None,
             Addresses::Learned { .. } => match self.macs.learn(source, from.number, now) {

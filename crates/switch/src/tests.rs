@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use gangway_packet::MacAddress;
+use gangway_packet::{Checksum, MacAddress};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -43,7 +43,8 @@ impl Lab {
     }
 
     fn exits(&mut self, from: usize, frame: &[u8]) -> Result<Vec<Exit>, Refusal> {
-        let mut route = self.switch.route(&self.ports[from], frame, self.now)?;
+        let mut route =
+            self.switch.route(&self.ports[from], frame, Checksum::Unverified, self.now)?;
         Ok(std::iter::from_fn(|| self.switch.next_exit(&mut route)).collect())
     }
 
@@ -107,7 +108,9 @@ fn frames_that_no_bridge_forwards_are_refused() {
 fn another_copy_of_the_switch_follows_the_news() {
     let ports = [learning(0), learning(1), learning(2)];
     let (mut here, mut there) = (Lab::new(&ports), Lab::new(&ports));
-    let mut news = || here.switch.route(&ports[1], &frame(11, 10, None), here.now).unwrap().news;
+    let mut news = || {
+        here.switch.route(&ports[1], &frame(11, 10, None), Checksum::Valid, here.now).unwrap().news
+    };
     there.switch.learn(news().unwrap(), 1, there.now);
     assert_eq!(news(), None);
     assert_eq!(there.takers(0, &frame(10, 11, None)), [1]);

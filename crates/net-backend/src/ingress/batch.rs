@@ -148,7 +148,12 @@ impl Ingress<'_> {
     fn switch(&mut self, frame: &Frame<'_>) {
         let port = &self.sender.port;
         let switch = port.switch;
-        let route = self.forwarder.switches[switch].route(&port.in_switch, frame.head, self.now);
+        let route = self.forwarder.switches[switch].route(
+            &port.in_switch,
+            frame.head,
+            frame.offload.checksum,
+            self.now,
+        );
         let mut route = match route {
             Ok(route) => route,
             Err(refusal) => return self.refuse(refusal, frame),
