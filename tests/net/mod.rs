@@ -2,6 +2,7 @@
 
 mod coalescing;
 mod cutting;
+mod disabled_queues;
 mod dpdk;
 mod linux;
 mod offloads;

@@ -32,6 +32,12 @@ pub trait Device: Send {
     /// The most virtqueues that a VMM may use.
     fn queue_count(&self) -> usize;
 
+    /// For a queue that must be emptied even while it is disabled: the queue whose running shows
+    /// that the device as a whole is not paused.
+    fn lead_queue(&self, _index: usize) -> Option<usize> {
+        None
+    }
+
     /// Otherwise the VMM keeps the configuration space.
     fn has_config(&self) -> bool {
         false

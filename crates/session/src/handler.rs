@@ -196,7 +196,7 @@ impl VhostUserBackendReqHandlerMut for Handler<'_> {
     }
 
     fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {
-        Ok(self.session.change_queue(index as usize, |queue| queue.enabled = enable)?)
+        Ok(self.session.enable(index as usize, enable)?)
     }
 
     fn get_inflight_fd(&mut self, wish: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {

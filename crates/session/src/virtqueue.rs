@@ -48,6 +48,8 @@ pub struct Virtqueue {
     pub ring: Queue,
     /// Another back end has served this ring before: the guest has seen a restart or a migration.
     pub is_inherited: bool,
+    /// The VMM has taken the queue out of use. Its chains are to be returned, with no other effect.
+    pub is_retired: bool,
     pub(crate) index: usize,
     pub(crate) kick: Notifier,
     pub(crate) call: Option<Notifier>,

@@ -119,6 +119,11 @@ impl Device for NetDevice {
         2 * self.state.pair_count()
     }
 
+    /// A guest that gives up a queue pair still waits for the frames that it has put there.
+    fn lead_queue(&self, index: usize) -> Option<usize> {
+        (index % 2 == 1).then_some(0)
+    }
+
     fn can_announce(&self) -> bool {
         true
     }

@@ -62,11 +62,19 @@ impl TxTask {
         ingress.finish();
         true
     }
+
+    #[cold]
+    fn discard_batch(&mut self) -> bool {
+        let count = self.queue.fill(BATCH);
+        self.queue.ring.complete_read(count);
+        self.sender.port.counters.tx_dropped_disabled.add(count as u64);
+        count > 0
+    }
 }
 
 impl Task for TxTask {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
-        let worked = self.send_batch(cx);
+        let worked = if self.queue.is_retired { self.discard_batch() } else { self.send_batch(cx) };
         self.queue.publish(cx.now);
         worked
     }

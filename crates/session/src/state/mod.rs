@@ -36,7 +36,9 @@ pub(crate) struct QueueSetup {
     pub(crate) kick: Option<Notifier>,
     pub(crate) call: Option<Notifier>,
     pub(crate) error: Option<Notifier>,
-    pub(crate) enabled: bool,
+    enabled: bool,
+    /// It was disabled while its lead queue ran, and so not as a part of a pause.
+    is_retired: bool,
     attached: bool,
     was_ever_attached: bool,
 }
@@ -95,7 +97,30 @@ impl<'a> Session<'a> {
             }
         }
         self.attach(index)?;
+        if was_wanted != self.is_wanted(index) {
+            self.follow_lead(index)?;
+        }
         Ok(result)
+    }
+
+    pub(crate) fn enable(&mut self, index: usize, enabled: bool) -> Result<(), Refusal> {
+        let is_retired = !enabled && self.lead_runs(index);
+        self.change_queue(index, |queue| (queue.enabled, queue.is_retired) = (enabled, is_retired))
+    }
+
+    /// Starts or stops the disabled queues that go by the queue `lead`.
+    fn follow_lead(&mut self, lead: usize) -> Result<(), Refusal> {
+        for index in 0..self.queues.len() {
+            if self.device.lead_queue(index) == Some(lead) && !self.is_wanted(index) {
+                self.detach(index);
+                self.attach(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn lead_runs(&self, index: usize) -> bool {
+        self.device.lead_queue(index).is_some_and(|lead| self.is_wanted(lead))
     }
 
     pub(crate) fn change_call(&mut self, index: usize, file: Option<File>) -> Result<(), Refusal> {
@@ -115,7 +140,7 @@ impl<'a> Session<'a> {
         self.inflight_log = None;
     }
 
-    /// A disabled queue is left alone, so that a VMM which pauses that way loses nothing.
+    /// Whether the queue is started and enabled.
     fn is_wanted(&self, index: usize) -> bool {
         let queue = &self.queues[index];
         let always_enabled = self.features != Features::default()
@@ -129,7 +154,11 @@ impl<'a> Session<'a> {
 
     fn attach(&mut self, index: usize) -> Result<(), Refusal> {
         let setup = &self.queues[index];
-        let Some(kick) = setup.kick.clone().filter(|_| self.is_wanted(index)) else {
+        // Any other queue is left alone, so that a VMM which pauses by disabling loses nothing. One
+        // that resumes enables the lead first, so only a retired queue may have its chains discarded.
+        let is_served = self.is_wanted(index) || self.lead_runs(index);
+        let is_retired = setup.is_retired && !self.is_wanted(index);
+        let Some(kick) = setup.kick.clone().filter(|_| is_served) else {
             return Ok(());
         };
         if !self.features.has(VIRTIO_F_VERSION_1) {
@@ -159,8 +188,18 @@ impl<'a> Session<'a> {
         // Our predecessor may have died between a completion and its interrupt.
         call.iter().filter(|_| is_inherited).for_each(Notifier::signal);
         let (moderator, broken) = (Moderator::new(setup.layout.size, Instant::now()), false);
-        let queue =
-            Virtqueue { ring, is_inherited, index, kick, call, error, status, moderator, broken };
+        let queue = Virtqueue {
+            ring,
+            is_inherited,
+            is_retired,
+            index,
+            kick,
+            call,
+            error,
+            status,
+            moderator,
+            broken,
+        };
         self.device.attach(queue, self.features);
         self.save_device_state();
         if index == 0 && self.protocol.contains(Protocol::CONFIG) {
