@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard};
 use rustix::net::{SendFlags, send};
 use vhost::vhost_user::message::BackendReq;
 
-use crate::connection::VERSION;
+use crate::version::VERSION;
 
 #[derive(Default)]
 pub struct ConfigNotice(Mutex<State>);

@@ -15,8 +15,7 @@ use vhost::vhost_user::{BackendReqHandler, Error, Result, VhostUserBackendReqHan
 use crate::Device;
 use crate::handler::Handler;
 use crate::state::Session;
-
-pub(crate) const VERSION: u32 = 1;
+use crate::version::VERSION;
 
 /// Serves `device` on a blocking `stream`, until the VMM leaves or breaks the protocol. By the
 /// time this returns, the device's I/O has ended and the VMM's memory is unmapped.

@@ -10,6 +10,7 @@ mod moderation;
 mod retry;
 mod state;
 mod status;
+mod version;
 mod virtqueue;
 
 pub use config_notice::ConfigNotice;
