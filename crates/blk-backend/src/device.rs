@@ -12,7 +12,7 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_TOPOLOGY, VIRTIO_BLK_F_WRITE_ZEROES,
 };
 
-use crate::queue::RequestQueue;
+use crate::queue::RequestTask;
 use crate::write_cache::{Durability, Toggle};
 use crate::{Disk, Store, config_space};
 
@@ -29,7 +29,7 @@ enum Contact {
 pub struct BlkDevice {
     disk: Arc<Disk>,
     pollers: Pool,
-    running: HashMap<usize, TaskHandle<RequestQueue>>,
+    running: HashMap<usize, TaskHandle<RequestTask>>,
     contact: Contact,
 }
 
@@ -149,7 +149,7 @@ impl Device for BlkDevice {
     fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
         let durability = self.durability(negotiated, queue.is_inherited);
         let (index, kick) = (queue.index(), queue.kick_file());
-        let task = RequestQueue::new(queue, Arc::clone(&self.disk), durability);
+        let task = RequestTask::new(queue, Arc::clone(&self.disk), durability);
         self.running.insert(index, self.pollers.least_loaded().attach(task, Some(kick)));
     }
 

@@ -24,7 +24,7 @@ const TURN_BYTES: usize = 1 << 20;
 /// With this many bytes to read or write, a store has enough to do until its next completion.
 const BACKLOG: u64 = 1 << 20;
 
-pub(crate) struct RequestQueue {
+pub(crate) struct RequestTask {
     pub(crate) queue: Virtqueue,
     disk: Arc<Disk>,
     durability: Durability,
@@ -41,7 +41,7 @@ pub(crate) struct RequestQueue {
     tally: Tally,
 }
 
-impl RequestQueue {
+impl RequestTask {
     pub(crate) fn new(queue: Virtqueue, disk: Arc<Disk>, durability: Durability) -> Self {
         Self {
             queue,
@@ -210,7 +210,7 @@ fn succeed(work: &Work, status: GuestBytes<'_>, tally: &mut Tally) -> u32 {
     written
 }
 
-impl Task for RequestQueue {
+impl Task for RequestTask {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         // What has come back goes first, so that the driver can refill while we start more.
         let mut worked = self.run_jobs(cx);
