@@ -25,13 +25,13 @@ pub(crate) enum Method {
 }
 
 /// The part of the store that the scratch buffer stands for, and how far the calls on it have come.
-struct Window {
+struct ScratchSpan {
     bytes: Range<u64>,
     done: usize,
     is_writing: bool,
 }
 
-impl Window {
+impl ScratchSpan {
     fn len(&self) -> usize {
         (self.bytes.end - self.bytes.start) as usize
     }
@@ -52,13 +52,13 @@ pub(crate) struct Cursor {
     /// Direct I/O on an image's last, partial block would make the file grow. From here on, calls
     /// go through the cache.
     tail: u64,
-    window: Option<Window>,
+    span: Option<ScratchSpan>,
 }
 
 impl Cursor {
     #[inline]
     pub(crate) fn new(method: Method, bytes: Range<u64>, tail: u64) -> Self {
-        Self { method, left: bytes, tail, window: None }
+        Self { method, left: bytes, tail, span: None }
     }
 
     #[inline]
@@ -69,9 +69,9 @@ impl Cursor {
     /// `None` once all is done.
     #[inline]
     pub(crate) fn next_call(&mut self, transfer: &mut Transfer, store: &Geometry) -> Option<Call> {
-        match (&self.window, self.method) {
+        match (&self.span, self.method) {
             _ if self.left.is_empty() => None,
-            (Some(window), _) => Some(window.call()),
+            (Some(span), _) => Some(span.call()),
             (None, Method::Read | Method::Write | Method::WriteZeroes) => {
                 Some(self.copy(self.left.end, transfer, store))
             }
@@ -97,12 +97,12 @@ impl Cursor {
         match self.method {
             Method::Read if is_aligned => Call::Read { offset, into: Memory::Guest { limit } },
             Method::Write if is_aligned => Call::Write { offset, from: Memory::Guest { limit } },
-            _ => self.open_window(len, limit as u64, block, transfer),
+            _ => self.open_span(len, limit as u64, block, transfer),
         }
     }
 
     #[inline(never)]
-    fn open_window(&mut self, len: u64, whole: u64, block: u64, transfer: &mut Transfer) -> Call {
+    fn open_span(&mut self, len: u64, whole: u64, block: u64, transfer: &mut Transfer) -> Call {
         let start = self.left.start / block * block;
         let (end, is_writing) = match self.method {
             Method::Read => ((self.left.start + len).next_multiple_of(block), false),
@@ -114,13 +114,13 @@ impl Cursor {
         if is_writing {
             self.exchange(&bytes, transfer);
         }
-        self.window.insert(Window { bytes, done: 0, is_writing }).call()
+        self.span.insert(ScratchSpan { bytes, done: 0, is_writing }).call()
     }
 
-    /// Copies the request's share of a window into the scratch buffer or, for a read, out of it.
-    fn exchange(&self, window: &Range<u64>, transfer: &mut Transfer) {
+    /// Copies the request's share of a span into the scratch buffer or, for a read, out of it.
+    fn exchange(&self, span: &Range<u64>, transfer: &mut Transfer) {
         let [start, end] =
-            [self.left.start, self.left.end.min(window.end)].map(|at| (at - window.start) as usize);
+            [self.left.start, self.left.end.min(span.end)].map(|at| (at - span.start) as usize);
         let (mut guest, scratch) = transfer.both_memories();
         match self.method {
             Method::Read => _ = guest.write(&scratch[start..end]),
@@ -174,8 +174,8 @@ impl Cursor {
             (_, Err(error)) => return Err(error),
             // The file has shrunk.
             (_, Ok(0)) => return Err(Errno::NODATA),
-            (_, Ok(count)) => match self.window.take() {
-                Some(window) => self.advance_window(window, count, transfer)?,
+            (_, Ok(count)) => match self.span.take() {
+                Some(span) => self.advance_span(span, count, transfer)?,
                 None => self.advance(count as u64, transfer)?,
             },
         }
@@ -192,25 +192,25 @@ impl Cursor {
     }
 
     #[inline(never)]
-    fn advance_window(
+    fn advance_span(
         &mut self,
-        mut window: Window,
+        mut span: ScratchSpan,
         count: usize,
         transfer: &mut Transfer,
     ) -> Result<(), Errno> {
-        window.done += count;
-        if window.done < window.len() {
-            self.window = Some(window);
+        span.done += count;
+        if span.done < span.len() {
+            self.span = Some(span);
             return Ok(());
         }
-        if !window.is_writing {
-            self.exchange(&window.bytes, transfer);
+        if !span.is_writing {
+            self.exchange(&span.bytes, transfer);
             if self.method != Method::Read {
-                self.window = Some(Window { done: 0, is_writing: true, ..window });
+                self.span = Some(ScratchSpan { done: 0, is_writing: true, ..span });
                 return Ok(());
             }
         }
-        self.advance(window.bytes.end.min(self.left.end) - self.left.start, transfer)
+        self.advance(span.bytes.end.min(self.left.end) - self.left.start, transfer)
     }
 
     #[inline]
