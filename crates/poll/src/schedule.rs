@@ -95,8 +95,14 @@ impl Schedule {
     }
 
     /// How long the poller may sleep. `None` is until something happens.
+    ///
+    /// `clock` is read only if there is a time to wake at, so that a busy poller does not pay for it.
     #[inline]
-    pub(crate) fn idle_time(&self, last_round: Instant) -> Option<Duration> {
+    pub(crate) fn idle_time(
+        &self,
+        last_round: Instant,
+        clock: impl FnOnce() -> Instant,
+    ) -> Option<Duration> {
         let mut first = self.alarms.first().map(|(alarm, _)| *alarm);
         for slot in self.active.iter().map(|&key| &self.slots[key]) {
             match &slot.task {
@@ -107,7 +113,7 @@ impl Schedule {
                 _ => return Some(Duration::ZERO),
             }
         }
-        first.map(|alarm| alarm.saturating_duration_since(Instant::now()))
+        first.map(|alarm| alarm.saturating_duration_since(clock()))
     }
 
     /// Runs `action` on a task, with the rest of the poller as its context.

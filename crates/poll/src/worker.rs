@@ -34,7 +34,7 @@ impl Worker {
         worker.reactor.watch(MAILBOX, 0, file);
         let (mut is_idle, mut now, mut busy) = (true, Instant::now(), 0);
         loop {
-            let idle_time = worker.schedule.idle_time(now);
+            let idle_time = worker.schedule.idle_time(now, Instant::now);
             worker.reactor.exchange(idle_time);
             worker.reactor.make_way_for_helpers(is_idle);
             let last_round = std::mem::replace(&mut now, Instant::now());
