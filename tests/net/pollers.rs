@@ -136,16 +136,22 @@ fn both_pollers_learn_an_address_and_offloads_cross_between_them() {
 
 #[test]
 fn no_frame_is_left_behind_for_a_poller_that_is_falling_asleep() {
-    let host = start("--net socket=a.sock --net socket=b.sock");
+    const KICKS: u64 = 500;
+    // Without the cap, the first wake-up would make the spin outlast every pause.
+    let host = start("--max-spin 200us --net socket=a.sock --net socket=b.sock");
     let [mut sender, mut receiver] =
         ["a.sock", "b.sock"].map(|socket| Nic::connect(&host, socket, PLAIN));
-    let sent = frame(1, 2, 60);
-    for _ in 0..3000 {
-        let until = Instant::now() + Duration::from_micros(fastrand::u64(100..300));
-        while Instant::now() < until {}
-        sender.send(&sent);
-        assert_eq!(receiver.receive(), sent);
-    }
+    // A poller that has to share its CPU misses some pauses, so a busy machine takes more rounds.
+    wait_until("kicks show that the pauses outlast the spin", || {
+        for _ in 0..3000 {
+            let sent = frame(1, 2, 60);
+            let until = Instant::now() + Duration::from_micros(fastrand::u64(100..300));
+            while Instant::now() < until {}
+            sender.send(&sent);
+            assert_eq!(receiver.receive(), sent);
+        }
+        host.counter("a", "kicks") >= KICKS
+    });
 }
 
 /// Has the host send 64 flows to a guest with four queues, which answers each flow from any of them.
