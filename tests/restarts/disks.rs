@@ -1,10 +1,12 @@
 //! Requests in flight, with our own front end.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
 use gangway_rig::{Base, Daemon, DiskLoad, InflightFile, wait_until};
+use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
 use super::{REPLAY, for_a_random_while};
@@ -13,30 +15,63 @@ use crate::support::*;
 /// The daemon must not get on in this time. A slow machine can only make it pass.
 const A_WHILE: Duration = Duration::from_millis(700);
 
+/// Whether the inflight log has a request in flight. docs/restarts.md gives its layout.
+fn shows_unfinished_request(log: &InflightFile) -> bool {
+    const HEADERS_LEN: usize = 16 * 8;
+    const RECORD_LEN: usize = 4 * 8;
+    const IN_FLIGHT: [u8; 8] = [0xff; 8];
+    let mut bytes = vec![0; log.place.mmap_size as usize];
+    log.file.read_exact_at(&mut bytes, log.place.mmap_offset).unwrap();
+    bytes[HEADERS_LEN..].chunks(RECORD_LEN).any(|record| record.starts_with(&IN_FLIGHT))
+}
+
+/// Leaves the daemon stopped, with a request that it has taken and not finished.
+fn freeze_during_a_request(daemon: &Daemon, load: &mut DiskLoad) {
+    let pid = Pid::from_raw(daemon.process.id() as i32).unwrap();
+    wait_until("the daemon is caught during a request", || {
+        for_a_random_while(|| load.top_up());
+        // This lets a poller that shares our CPU begin.
+        std::thread::sleep(Duration::from_micros(fastrand::u64(..50)));
+        daemon.process.signal(Signal::STOP);
+        let (_, status) = waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap();
+        assert!(status.stopped(), "the daemon has ended");
+        let is_caught = shows_unfinished_request(&load.log);
+        if !is_caught {
+            daemon.process.signal(Signal::CONT);
+        }
+        is_caught
+    });
+}
+
 fn survives_kills(packed: bool) {
     // Where the I/O outlives its process, and where the time goes into the ring.
     for (parent, kills) in [("/var/tmp", 350), ("/dev/shm", 150)] {
         let mut host = Host::start_in(scratch_in(parent), "--blk socket=disk.sock,path=disk.img");
         let mut load = DiskLoad::connect(&host.path("disk.sock"), packed, 65000);
-        let mut replays = 0;
-        for _ in 0..kills {
-            for_a_random_while(|| load.top_up());
+        for kill in 0..kills {
+            // What a kill at a random moment leaves behind depends on the machine's speed.
+            let must_replay = kill % 5 == 0;
+            if must_replay {
+                freeze_during_a_request(&host, &mut load);
+            } else {
+                for_a_random_while(|| load.top_up());
+            }
             host.process.kill();
             let log = host.process.log();
             assert!(!log.contains("WARN"), "{log}");
-            replays += usize::from(log.contains(REPLAY));
             if fastrand::bool() {
                 load.top_up();
             }
             host.start_again();
             load.reconnect(if fastrand::bool() { Base::Used } else { Base::Other });
+            if must_replay {
+                host.wait_for_log(REPLAY);
+            }
             if fastrand::u8(..4) == 0 {
                 load.drain();
             }
         }
         load.assert_stored_in(&host.path("disk.img"));
-        println!("{parent}: {replays} of {kills} kills left requests unfinished");
-        assert!(replays > 0 || parent == "/dev/shm");
     }
 }
 
@@ -58,7 +93,7 @@ fn sigterm_finishes_the_requests_in_flight_and_flushes() {
     let stall = store.stall();
     load.top_up();
     stall.wait_for_a_call();
-    host.process.signal(rustix::process::Signal::TERM);
+    host.process.signal(Signal::TERM);
     host.wait_for_log("stopping");
     drop(stall);
     assert!(host.process.terminate().success() && store.contents().is_durable());
