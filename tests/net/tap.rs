@@ -7,6 +7,8 @@ use gangway_pmd::raw::Buffer;
 use gangway_rig::{HOST_V4, Network, PATIENCE, random_bytes, wait_until};
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::UdpGsoSegment;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{AddressFamily, SocketType, eth};
 
 use super::offloads::{large_datagram, with_uso};
 use crate::support::*;
@@ -77,12 +79,25 @@ fn a_frame_in_very_many_buffers_reaches_the_host() {
     let _network = Network::enter();
     let host = Host::start(DEVICES);
     let mut nic = Nic::connect(&host, "net.sock", PLAIN);
-    let whole = nic.memory.allocate(4000).unwrap();
-    nic.memory.write(whole.address + 12, &frame(2, 1, 3988)).unwrap();
+    let capture =
+        rustix::net::socket(AddressFamily::PACKET, SocketType::RAW, Some(eth::ALL)).unwrap();
+    set_socket_timeout(&capture, Timeout::Recv, Some(PATIENCE)).unwrap();
+    let sent = frame(2, 1, 3988);
+    let whole = nic.stage(&sent);
     let crumbs: Vec<_> =
         (0..250).map(|number| Buffer { address: whole.address + 16 * number, len: 16 }).collect();
     nic.tx.ring.add(&crumbs, &[]).unwrap();
     nic.tx.notify().unwrap();
+
+    let mut buffer = [0; 5000];
+    let received = loop {
+        let len = rustix::io::read(&capture, &mut buffer).expect("no frame came");
+        // The socket also sees the host announce itself over IPv6.
+        if buffer[6..12] == mac(2) {
+            break &buffer[..len];
+        }
+    };
+    assert!(received == sent, "the host received other bytes than the guest sent");
     host.wait_for_counter("tap0", "rx_bytes", 3988);
 }
 
@@ -108,11 +123,17 @@ fn a_flood_to_the_host_does_not_starve_what_comes_back() {
     let mut nic = Nic::with_rings(&host, "net.sock", PLAIN, 1, 32768);
     nic.post(32768, 256);
     // The host routes each one straight back, into a queue that holds a thousand.
-    let echo = nic.stage(&datagram(3, 9, &[0; 18]));
-    nic.offer((0..FRAMES).map(|_| echo));
-    let echoes = std::iter::repeat_with(|| nic.receive())
-        .filter(|frame| frame[..6] == mac(2) && frame.len() == 60);
-    assert_eq!(echoes.take(FRAMES.into()).count(), usize::from(FRAMES));
+    let payload = |number: u16| number.to_be_bytes().repeat(9);
+    let flood: Vec<_> =
+        (0..FRAMES).map(|number| nic.stage(&datagram(3, 9, &payload(number)))).collect();
+    nic.offer(flood);
+    for number in 0..FRAMES {
+        // The host also sends redirects, which are longer.
+        let echo = std::iter::repeat_with(|| nic.receive())
+            .find(|frame| frame[..6] == mac(2) && frame.len() == 60)
+            .unwrap();
+        assert_eq!(echo[42..], payload(number), "echo {number}");
+    }
 }
 
 #[test]
