@@ -167,11 +167,19 @@ fn a_vmm_that_floods_us_with_messages_or_reads_no_replies_holds_nobody_up() {
 
 #[test]
 fn a_vmm_cannot_fill_the_log() {
-    let host = Host::with_neighbour(BAD_DISK);
+    /// Twenty messages, and the line that says that the rest are dropped.
+    const LINES_PER_PERIOD: u64 = 21;
+    const PERIOD_SECONDS: u64 = 10;
+    // The first period begins while the daemon starts.
     let start = std::time::Instant::now();
+    let host = Host::with_neighbour(BAD_DISK);
     for _ in 0..500 {
         assert!(Disk::connect(&host, "bad.sock").connection.frontend.set_vring_num(0, 3).is_err());
     }
-    let ration = 21 * (1 + start.elapsed().as_secs() as usize / 10);
-    assert!(host.process.log().matches("bad: ").count() <= ration + 21);
+    host.wait_for_log("bad: too many messages");
+    let log = host.process.log();
+    assert!(log.contains("bad: dropping the VMM: ring size 3 is not"), "{log}");
+    let periods = 1 + start.elapsed().as_secs() / PERIOD_SECONDS;
+    let lines = log.matches("bad: ").count() as u64;
+    assert!(lines <= periods * LINES_PER_PERIOD, "{lines} lines in {periods} periods");
 }
