@@ -1,6 +1,7 @@
 //! The daemon ends, in any way, and another takes its place.
 
 mod disks;
+mod flood;
 mod linux;
 mod logs;
 mod ports;
