@@ -1,5 +1,8 @@
 //! A poller's tasks, and which of them get turns.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
