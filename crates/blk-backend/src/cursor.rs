@@ -1,5 +1,8 @@
 //! Cuts the work on a range of an image into calls that its store takes, and follows their results.
 
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 
 use gangway_poll::{Call, Memory, Scratch, Transfer};

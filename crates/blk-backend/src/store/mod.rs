@@ -14,6 +14,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use format::ForeignFormat;
 use gangway_session::Counter;
+#[cfg(test)]
+pub(crate) use geometry::Direct;
 pub(crate) use geometry::Geometry;
 use lock::Lock;
 use rustix::fs::{Advice, fadvise};
