@@ -83,3 +83,21 @@ fn a_guest_with_split_rings_moves_between_two_daemons() {
 fn a_guest_with_packed_rings_moves_between_two_daemons() {
     moves_there_and_back("-global virtio-device.packed=on");
 }
+
+#[test]
+fn a_guest_that_qemu_announces_is_heard_in_its_vlans() {
+    let host = Host::start(&format!("{PORT} --net socket=listener.sock,vlan=10"));
+    let config = GuestConfig { machine: Monitor::ARGUMENTS, ..NET };
+    let mut guest = Guest::boot(host.directory.path(), config);
+    guest.run(
+        "modprobe 8021q; ip link add link eth0 name vlan10 type vlan id 10; \
+         ip address add 198.51.100.1/24 dev vlan10; ip link set vlan10 up",
+    );
+    let mut listener = Nic::connect(&host, "listener.sock", PLAIN);
+    let once = json!({ "initial": 50, "max": 50, "rounds": 1, "step": 50 });
+    Monitor::connect(host.directory.path()).execute("announce-self", once);
+    // The guest also greets the link over IPv6.
+    let is_arp = |frame: &Vec<u8>| frame[12..14] == [0x08, 0x06];
+    let arp = std::iter::repeat_with(|| listener.receive()).find(is_arp).unwrap();
+    assert_eq!(arp[28..32], [198, 51, 100, 1]);
+}

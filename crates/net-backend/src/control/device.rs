@@ -8,7 +8,9 @@ use gangway_poll::{Context, TaskHandle};
 use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
 use gangway_switch::Switch;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
-use virtio_bindings::virtio_net::{VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF};
+use virtio_bindings::virtio_net::{
+    VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_ANNOUNCE, VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF,
+};
 
 use super::port::{Forwarders, PortControl};
 use super::rarp;
@@ -109,10 +111,10 @@ impl Device for NetDevice {
     }
 
     fn features(&self) -> Features {
-        // The VMM serves the control queue, but cloud-hypervisor has no multiqueue unless we offer it.
-        let layout =
-            [VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ, VIRTIO_F_IN_ORDER];
-        Features::of(&[&layout[..], &SEND_FEATURES, &RECEIVE_FEATURES].concat())
+        let layout = [VIRTIO_NET_F_MRG_RXBUF, VIRTIO_F_IN_ORDER];
+        // The VMM serves these itself, but hides them from the guest unless we offer them.
+        let control = [VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_ANNOUNCE];
+        Features::of(&[&layout[..], &control, &SEND_FEATURES, &RECEIVE_FEATURES].concat())
     }
 
     fn queue_count(&self) -> usize {
