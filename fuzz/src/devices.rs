@@ -45,6 +45,7 @@ pub(crate) fn port(vlan: Option<u16>, switches: &mut Switches) -> NetDevice {
     };
     let guest = GuestOptions {
         queue_pairs: 2,
+        has_receive_offloads: true,
         rules: Rules::default(),
         max_hold: MAX_HOLD,
         is_incoming: false,

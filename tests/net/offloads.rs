@@ -1,5 +1,7 @@
 //! Checksum and segmentation offloads between ports.
 
+use vhost::VhostBackend;
+use vhost::vhost_user::Frontend;
 use virtio_bindings::virtio_net::*;
 
 use crate::support::*;
@@ -88,6 +90,22 @@ fn an_offload_cannot_rewrite_a_tag_or_the_type_behind_it() {
         }
     }
     host.wait_for_counter("a", "tx_dropped_malformed", refused);
+}
+
+#[test]
+fn a_port_without_guest_offloads_offers_none_for_receiving_and_all_for_sending() {
+    let host = Host::start("--net socket=a.sock --net socket=b.sock,guest-offloads=off");
+    let [with, without] = ["a.sock", "b.sock"]
+        .map(|socket| Frontend::connect(host.path(socket), 2).unwrap().get_features().unwrap());
+    let receive_offloads = [
+        VIRTIO_NET_F_GUEST_CSUM,
+        VIRTIO_NET_F_GUEST_TSO4,
+        VIRTIO_NET_F_GUEST_TSO6,
+        VIRTIO_NET_F_GUEST_ECN,
+        VIRTIO_NET_F_GUEST_USO4,
+        VIRTIO_NET_F_GUEST_USO6,
+    ];
+    assert_eq!(with - without, receive_offloads.iter().map(|bit| 1 << bit).sum::<u64>());
 }
 
 pub fn with_uso() -> Vec<u32> {

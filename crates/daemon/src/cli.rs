@@ -94,7 +94,7 @@ Specs (write a comma in a value as two):
             [,DEVICE KEYS][,queues=N][,readonly=on|off][,serial=TEXT]
             [,block-size=SIZE][,discard=on|off][,iops=N][,bandwidth=SIZE]
             [,seg-max=N][,size-max=SIZE]
-  --net     socket=S[,DEVICE KEYS][,queues=PAIRS][,mac=MAC][,PORT KEYS]
+  --net     socket=S[,DEVICE KEYS][,queues=PAIRS][,mac=MAC][,guest-offloads=on|off][,PORT KEYS]
             [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]
   --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,PORT KEYS]
   DEVICE KEYS

@@ -45,6 +45,8 @@ impl PortOptions {
 #[derive(Clone, Copy)]
 pub struct GuestOptions {
     pub queue_pairs: u16,
+    /// Whether the guest is offered partial checksums and large frames for receiving.
+    pub has_receive_offloads: bool,
     /// What each VMM starts with. Its guest may ask for less, and for a hold up to `max_hold`.
     pub rules: Rules,
     pub max_hold: Duration,

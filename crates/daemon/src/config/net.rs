@@ -29,14 +29,20 @@ impl NetSpec {
             .take_with("queues", number_in(1..=MAX_VIRTQUEUES / 2))?
             .unwrap_or(DEFAULT_QUEUE_PAIRS);
         let port = PortOptions { mac: fields.take("mac")?, ..take_port(fields)? };
+        let has_receive_offloads = fields.take_with("guest-offloads", on_off)?.unwrap_or(true);
         let rules = take_rules(fields)?;
         let max_hold = fields
             .take_with("coalesce-max-hold", duration_in(rules.hold..=Rules::MAX_HOLD))?
             .unwrap_or(rules.hold);
         fields.finish()?;
         let endpoint = endpoint?;
-        let guest =
-            GuestOptions { queue_pairs, rules, max_hold, is_incoming: endpoint.is_incoming };
+        let guest = GuestOptions {
+            queue_pairs,
+            has_receive_offloads,
+            rules,
+            max_hold,
+            is_incoming: endpoint.is_incoming,
+        };
         Ok(Self { endpoint, port, guest })
     }
 }

@@ -30,6 +30,7 @@ pub struct NetDevice {
     transmitters: HashMap<usize, TaskHandle<TxTask>>,
     /// The receive queues that the forwarders know, with a ring or waiting for one.
     receivers: HashSet<usize>,
+    has_receive_offloads: bool,
     /// The guest runs elsewhere, so its address may turn up behind another port.
     is_away: bool,
 }
@@ -48,7 +49,15 @@ impl NetDevice {
         let port =
             switches.add_port(DeviceStatus::new(name), port, (0..forwarders.len()).map(receiver));
         let (transmitters, receivers) = Default::default();
-        let mut device = Self { port, state, forwarders, transmitters, receivers, is_away: false };
+        let mut device = Self {
+            port,
+            state,
+            forwarders,
+            transmitters,
+            receivers,
+            has_receive_offloads: options.has_receive_offloads,
+            is_away: false,
+        };
         if options.is_incoming {
             device.depart();
         }
@@ -114,7 +123,8 @@ impl Device for NetDevice {
         let layout = [VIRTIO_NET_F_MRG_RXBUF, VIRTIO_F_IN_ORDER];
         // The VMM serves these itself, but hides them from the guest unless we offer them.
         let control = [VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_ANNOUNCE];
-        Features::of(&[&layout[..], &control, &SEND_FEATURES, &RECEIVE_FEATURES].concat())
+        let receive: &[u32] = if self.has_receive_offloads { &RECEIVE_FEATURES } else { &[] };
+        Features::of(&[&layout[..], &control, &SEND_FEATURES, receive].concat())
     }
 
     fn queue_count(&self) -> usize {
