@@ -1,6 +1,6 @@
 //! AF_XDP uplinks, on a veth pair with the host's own network stack at its far end.
 
-use gangway_rig::{Guest, HOST_V4, HOST_V6, Network, wait_until};
+use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, Network, command, run, wait_until};
 
 use super::pollers::assert_host_flows_stay_in_order;
 use super::tap::assert_echoes;
@@ -98,4 +98,30 @@ fn a_frame_over_the_mtu_or_for_a_nic_that_is_down_or_gone_is_counted_and_harms_n
     send_until("rx_dropped_offline");
     host.wait_for_log("the interface is gone");
     assert_idle(&host);
+}
+
+/// No NIC that a test can make on the host has combined channels, but a guest's virtio-net does. It
+/// also takes the program in its driver, which needs `guest-offloads=off`.
+#[test]
+fn a_daemon_in_a_guest_runs_native_xdp_on_every_combined_channel() {
+    let (network, directory) = (Network::enter(), scratch());
+    let program = directory.path().join("program.img");
+    run(command("strip", "-o").arg(&program).arg(BINARY));
+    let program = std::fs::File::options().write(true).open(program).unwrap();
+    program.set_len(program.metadata().unwrap().len().next_multiple_of(512)).unwrap();
+    let devices = "--blk socket=program.sock,path=program.img --uplink tap=tap0 \
+                   --net socket=net.sock,guest-offloads=off";
+    let host = Host::start_in(directory, devices);
+    network.configure("tap0");
+    let config = GuestConfig { disks: &["program.sock"], ..NET };
+    let mut guest = Guest::boot(host.directory.path(), config);
+    guest.run(
+        "cat /dev/vda >/bin/gangway; chmod +x /bin/gangway; modprobe tun; ip address flush eth0; \
+         gangway serve --control /run/control.sock --uplink xdp=eth0 --uplink tap=inner >/run/log 2>&1 & \
+         until grep -q ready /run/log; do cat /run/log; kill -0 $!; sleep 0.1; done; \
+         ip address add 192.0.2.2/24 dev inner",
+    );
+    // Each connection is hashed to one of the two queues.
+    (0..16).for_each(|_| network.download(&mut guest, HOST_V4, 100_000));
+    assert_eq!(guest.checksum_errors(), 0);
 }

@@ -8,6 +8,20 @@ use std::{io, mem};
 use libc::{c_int, c_short, ifreq};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
 
+const ETHTOOL_GCHANNELS: u32 = 0x3c;
+
+/// `struct ethtool_channels` of linux/ethtool.h.
+#[derive(Default)]
+#[repr(C)]
+struct Channels {
+    command: u32,
+    _maxima: [u32; 4],
+    receive: u32,
+    _transmit: u32,
+    _other: u32,
+    combined: u32,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(super) enum InterfaceError {
     #[error("{0}")]
@@ -45,6 +59,18 @@ impl<'a> Interface<'a> {
         Ok(unsafe { answer.ifr_ifru.ifru_mtu } as usize)
     }
 
+    /// A NIC's receive queues. Most drivers pair each with a transmit queue, and call that combined.
+    pub(super) fn receive_queues(&self) -> io::Result<u32> {
+        let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
+        let mut argument = self.argument();
+        argument.ifr_ifru.ifru_data = (&raw mut channels).cast();
+        // SAFETY: the kernel reads one `ifreq`, and this command touches one `Channels` through it.
+        check(unsafe {
+            libc::ioctl(self.control.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut argument)
+        })?;
+        Ok(channels.receive + channels.combined)
+    }
+
     pub(super) fn bring_up(&self) -> io::Result<()> {
         let answer = self.ask(&self.control, libc::SIOCGIFFLAGS as _, 0)?;
         // SAFETY: as above.
@@ -63,15 +89,20 @@ impl<'a> Interface<'a> {
     }
 
     fn ask(&self, fd: &impl AsRawFd, request: libc::Ioctl, flags: c_int) -> io::Result<ifreq> {
+        let mut argument = self.argument();
+        argument.ifr_ifru.ifru_flags = flags as c_short;
+        // SAFETY: the requests that this file passes here touch one `ifreq`, and nothing else.
+        check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut argument) })?;
+        Ok(argument)
+    }
+
+    fn argument(&self) -> ifreq {
         // SAFETY: all zeroes is a valid `ifreq`.
         let mut argument: ifreq = unsafe { mem::zeroed() };
         for (slot, byte) in argument.ifr_name.iter_mut().zip(self.name.bytes()) {
             *slot = byte as libc::c_char;
         }
-        argument.ifr_ifru.ifru_flags = flags as c_short;
-        // SAFETY: the requests made in this file touch one `ifreq`, and nothing else.
-        check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut argument) })?;
-        Ok(argument)
+        argument
     }
 }
 

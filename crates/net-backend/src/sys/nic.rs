@@ -71,9 +71,9 @@ impl Nic {
         if mtu + LINK_OVERHEAD > MAX_FRAME_LEN {
             return Err(Cause::LargeMtu(mtu));
         }
-        // A driver that cannot tell has one queue.
-        let queues =
-            NicIndex::new(index).queue_counts().map_or(1, |queues| queues.rx_count().max(1));
+        // For a driver that knows no channels, the crate counts the queues in sysfs.
+        let in_sysfs = |_| NicIndex::new(index).queue_counts().map(|queues| queues.rx_count());
+        let queues = interface.receive_queues().or_else(in_sysfs).unwrap_or(1).max(1);
         let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
         let redirect =
             while_busy(|| Redirect::attach(index, queues), is_busy).map_err(|error| {
