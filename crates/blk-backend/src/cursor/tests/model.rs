@@ -34,19 +34,11 @@ const STORES: [Geometry; 5] = [
     Geometry { direct: Some(Direct { block_len: 512, memory_alignment: 512 }), ..CACHED },
 ];
 
-/// SplitMix64.
-struct Random(u64);
+struct Random(fastrand::Rng);
 
 impl Random {
-    fn word(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let word = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        word ^ (word >> 31)
-    }
-
     fn below(&mut self, end: u64) -> u64 {
-        self.word() % end
+        self.0.u64(..end)
     }
 
     fn pick<'a, T>(&mut self, choices: &'a [T]) -> &'a T {
@@ -55,9 +47,7 @@ impl Random {
 
     fn bytes(&mut self, len: u64) -> Vec<u8> {
         let mut bytes = vec![0; len as usize];
-        for word in bytes.chunks_mut(8) {
-            word.copy_from_slice(&self.word().to_le_bytes()[..word.len()]);
-        }
+        self.0.fill(&mut bytes);
         bytes
     }
 
@@ -199,7 +189,7 @@ fn apply(method: Method, range: Range<u64>, store: &Store, image: &mut [u8], pay
 }
 
 fn check(seed: u64) {
-    let mut random = Random(seed);
+    let mut random = Random(fastrand::Rng::with_seed(seed));
     let geometry = random.pick(&STORES);
     let method = *random.pick(&METHODS);
     let most_len = *random.pick(&[4 * BLOCK, 3 * Scratch::LEN as u64]);
