@@ -68,7 +68,16 @@ impl Bench {
 
     /// Runs `work`, and all that it starts, on the CPU of a guest's remote host.
     pub fn as_remote<R>(&self, work: impl FnOnce() -> R) -> R {
-        pin(self.remote_cpu);
+        self.on_cpu(self.remote_cpu, work)
+    }
+
+    /// Runs `work`, and all that it starts, on the backend's CPU.
+    pub fn as_backend<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.on_cpu(self.backend_cpu, work)
+    }
+
+    fn on_cpu<R>(&self, cpu: usize, work: impl FnOnce() -> R) -> R {
+        pin(cpu);
         let result = work();
         pin(self.client_cpu);
         result

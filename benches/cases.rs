@@ -4,7 +4,7 @@ use crate::disks::{self, Load, READS, Store};
 use crate::guests::{self, Uplink};
 use crate::ports::{self, PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
 use crate::report::Table;
-use crate::{Bench, Options, idle, parts, scale};
+use crate::{Bench, Options, idle, linux, parts, scale};
 
 const STORES: [(&str, Store); 4] = [
     ("null", Store::Null),
@@ -62,6 +62,7 @@ pub fn all(options: &Options) -> Vec<Case> {
     ];
     add_disks(&mut cases, options);
     add_ports(&mut cases);
+    add_linux(&mut cases);
     cases.extend([
         Set::Default.case("scale: VMs with a disk and two ports each", scale::crowds),
         Set::Default.case("idle: three connected devices", idle::three_devices),
@@ -128,6 +129,18 @@ fn add_ports(cases: &mut Vec<Case>) {
     cases.extend([(64, 1), (64, 256), (1400, 256)].map(|(len, count)| {
         let name = format!("library: UDP echo, {len} B, {count} under way");
         Set::Further.case(name, move |bench| ports::udp_echo(bench, len, count))
+    }));
+}
+
+fn add_linux(cases: &mut Vec<Case>) {
+    cases.push(Set::Default.case("linux: TCP, port to port, 1448 B", linux::port_to_port));
+    cases.extend([("1448 B", 1), ("64 KB", linux::MOST_SEGMENTS)].map(|(name, segments)| {
+        let name = format!("linux: TCP from a TAP, {name}");
+        Set::Default.case(name, move |bench| linux::from_tap(bench, segments))
+    }));
+    cases.extend([64, 1500].map(|len| {
+        let name = format!("linux: UDP, two queue pairs, {len} B");
+        Set::Default.case(name, move |bench| linux::two_pairs(bench, len))
     }));
 }
 

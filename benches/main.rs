@@ -6,6 +6,7 @@ mod disks;
 mod guests;
 mod huge_pages;
 mod idle;
+mod linux;
 mod options;
 mod parts;
 mod ports;

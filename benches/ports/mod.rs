@@ -23,7 +23,7 @@ pub const PACKED: &str = "packed_vq=1,in_order=0";
 pub const PACKED_IN_ORDER: &str = "packed_vq=1,in_order=1";
 
 /// Lost frames are never replaced, so the backend has this long before the first are sent.
-const SETTLE: Duration = Duration::from_millis(500);
+pub const SETTLE: Duration = Duration::from_millis(500);
 const FIRST_PORT: &str = "--net socket=a.sock,mac=02:00:00:00:01:00";
 
 pub fn port_to_port(bench: &Bench, frame_len: usize, ring: &str) -> Vec<Table> {
@@ -62,7 +62,7 @@ fn race(
     });
     let dpdk = Contender::new("DPDK", || {
         let directory = scratch();
-        let _peer = start_dpdk(bench, directory.path(), theirs);
+        let _peer = start_dpdk(bench, directory.path(), ["net_vhost0,iface=a.sock", theirs], "");
         [load(directory.path())]
     });
     let mut contenders = vec![gangway, dpdk];
@@ -81,10 +81,12 @@ fn race(
     bench.compare(&["Mpps"], &contenders)
 }
 
-fn start_dpdk(bench: &Bench, directory: &Path, second_port: &str) -> Process {
+/// A testpmd on the backend's core that forwards between two `ports`.
+pub fn start_dpdk(bench: &Bench, directory: &Path, ports: [&str; 2], arguments: &str) -> Process {
     let mut peer = testpmd(&bench.network, directory, bench.backend_cpu, Pages::Huge);
-    peer.args(["--vdev=net_vhost0,iface=a.sock", &format!("--vdev={second_port}")]);
+    peer.args(ports.map(|port| format!("--vdev={port}")));
     peer.args(["--", "--forward-mode=io", "--total-num-mbufs=8192"]);
+    peer.args(arguments.split_whitespace());
     let mut peer = Process::spawn(peer, directory, "vhost");
     peer.hear_until("Press enter to exit");
     peer
@@ -104,7 +106,7 @@ fn start_client(
     VirtioUser::start(testpmd, directory, sockets, &options, &arguments)
 }
 
-fn million_a_second(mut count: impl FnMut() -> (u64, Instant)) -> f64 {
+pub fn million_a_second(mut count: impl FnMut() -> (u64, Instant)) -> f64 {
     sleep(WARM_UP);
     let (before, start) = count();
     sleep(MEASURE);

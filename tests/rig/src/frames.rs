@@ -81,7 +81,11 @@ impl Flow {
 
     /// Like `frame`, with only the pseudo-header summed into the checksum.
     pub fn partial_frame(self, number: usize, count: usize) -> Vec<u8> {
-        let mut frame = self.frame(number, count);
+        self.with_partial_checksum(self.frame(number, count))
+    }
+
+    /// Leaves only the pseudo-header in the checksum of one of the flow's frames.
+    pub fn with_partial_checksum(self, mut frame: Vec<u8>) -> Vec<u8> {
         let transport = usize::from(self.transport_offset());
         let addresses = &frame[if self.ipv6 { 22 } else { 26 }..transport];
         let words =

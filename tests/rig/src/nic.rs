@@ -22,7 +22,7 @@ pub const OFFLOADS: &[u32] = &[
     VIRTIO_NET_F_GUEST_TSO6,
 ];
 const RING_SIZE: u16 = 256;
-const HEADER_LEN: usize = 12;
+pub const HEADER_LEN: usize = 12;
 
 /// The virtio-net header, without its count of buffers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -52,7 +52,8 @@ impl Header {
         Self { gso_type, header_len, gso_size: Flow::SEGMENT_LEN as u16, ..Self::partial(flow) }
     }
 
-    fn before(self, frame: &[u8]) -> Vec<u8> {
+    /// The frame behind this header, as a ring carries it.
+    pub fn before(self, frame: &[u8]) -> Vec<u8> {
         let words = [self.header_len, self.gso_size, self.checksum_start, self.checksum_offset, 0];
         [&[self.flags, self.gso_type], words.map(u16::to_le_bytes).as_flattened(), frame].concat()
     }
@@ -141,7 +142,11 @@ impl Pair {
 
     /// Puts a frame in a buffer of its own, for a caller that works the ring itself.
     pub fn stage(&self, frame: &[u8]) -> Buffer {
-        let bytes = Header::default().before(frame);
+        self.stage_with(Header::default(), frame)
+    }
+
+    pub fn stage_with(&self, header: Header, frame: &[u8]) -> Buffer {
+        let bytes = header.before(frame);
         let buffer = self.memory.allocate(bytes.len() as u32).unwrap();
         self.memory.write(buffer.address, &bytes).unwrap();
         buffer
@@ -155,8 +160,14 @@ impl Pair {
 
     /// Posts the buffers that have been filled again, unread. Returns how many there were.
     pub fn discard(&mut self) -> usize {
+        self.discard_with(|_| ())
+    }
+
+    /// Like `discard`, and tells `note` how many bytes each buffer got.
+    pub fn discard_with(&mut self, mut note: impl FnMut(u32)) -> usize {
         let mut count = 0;
         while let Some(completion) = self.rx.ring.pop().unwrap() {
+            note(completion.written);
             self.post_buffer(self.posted[usize::from(completion.head)]);
             count += 1;
         }

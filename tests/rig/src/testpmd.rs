@@ -66,7 +66,12 @@ impl VirtioUser {
 
     /// Keeps 256 frames going from one port, through the backend, to the other.
     pub fn circulate(&mut self) {
-        self.begin("mac", "start tx_first 4");
+        self.circulate_bursts(4);
+    }
+
+    /// Like `circulate`, with so many bursts from each queue of each port.
+    pub fn circulate_bursts(&mut self, bursts: usize) {
+        self.begin("mac", &format!("start tx_first {bursts}"));
     }
 
     /// Has each port answer UDP, with `under_way` datagrams: one, or a multiple of 64. This takes
@@ -87,6 +92,16 @@ impl VirtioUser {
     fn begin(&mut self, engine: &str, start: &str) {
         self.0.say(&format!("set fwd {engine}\n{start}"));
         self.0.hear_until("nb forwarding cores");
+    }
+
+    /// Stops forwarding, and returns the frames that each queue has received, of those that got
+    /// any. testpmd tells that only of ports with several queues.
+    pub fn stop(&mut self) -> Vec<u64> {
+        self.0.say("stop");
+        let lines = self.0.hear_until("Accumulated forward statistics");
+        let queues = lines.windows(2).filter(|pair| pair[0].contains("Forward Stats for RX Port"));
+        let count = |pair: &[String]| pair[1].split_whitespace().nth(1)?.parse().ok();
+        queues.map(|pair| count(pair).expect("testpmd prints a count")).collect()
     }
 
     /// The frames that both ports have received so far, and the time.

@@ -1,0 +1,125 @@
+//! From one port to another, against DPDK's vhost backend.
+
+use std::path::Path;
+use std::thread::sleep;
+use std::time::Instant;
+
+use gangway_rig::{Pages, VirtioUser, testpmd};
+
+use super::gigabits_a_second;
+use super::sink::{self, RING_SIZE, Sink};
+use super::stream::{self, SEGMENT_LEN};
+use crate::Bench;
+use crate::bench::{MEASURE, WARM_UP, scratch};
+use crate::huge_pages::HugePages;
+use crate::ports::{SETTLE, SPLIT, million_a_second, start_dpdk};
+use crate::report::Table;
+use crate::rounds::Contender;
+
+/// The segments that wait in the sender's ring. The receiver's has room for four times as many.
+const WINDOW: u16 = 256;
+
+struct Race<'a> {
+    unit: &'a str,
+    /// The daemon's flags for a.sock and b.sock.
+    ports: &'a str,
+    pairs: usize,
+    /// The arguments for testpmd that may be its best.
+    dpdk_settings: &'a [&'a str],
+}
+
+impl Race<'_> {
+    fn run(&self, bench: &Bench, load: impl Fn(&Path) -> f64) -> Vec<Table> {
+        let _pages = HugePages::reserve();
+        let (load, pairs) = (&load, self.pairs);
+        let mut contenders = vec![Contender::new("gangway", || {
+            let directory = scratch();
+            let _daemon = bench.start_daemon(directory.path(), self.ports);
+            [load(directory.path())]
+        })];
+        contenders.extend(self.dpdk_settings.iter().map(|setting| {
+            Contender::new(format!("DPDK, {setting}"), move || {
+                let directory = scratch();
+                // Without `tso`, it would not offer Linux's features.
+                let [a, b] = ["net_vhost0,iface=a.sock", "net_vhost1,iface=b.sock"]
+                    .map(|port| format!("{port},queues={pairs},tso=1"));
+                let arguments = format!("--rxq={pairs} --txq={pairs} {setting}");
+                let _peer = start_dpdk(bench, directory.path(), [&a, &b], &arguments);
+                [load(directory.path())]
+            })
+        }));
+        bench.compare(&[self.unit], &contenders)
+    }
+}
+
+/// One flow of wire-sized segments.
+pub fn port_to_port(bench: &Bench) -> Vec<Table> {
+    let race = Race {
+        unit: "Gbit/s",
+        ports: "--net socket=a.sock --net socket=b.sock,mac=02:00:00:00:00:02",
+        pairs: 1,
+        dpdk_settings: &["--burst=32", "--burst=128"],
+    };
+    race.run(bench, pump)
+}
+
+/// Returns the payload that gets from a.sock to b.sock, in Gbit/s.
+fn pump(directory: &Path) -> f64 {
+    let mut sink = Sink::connect(&directory.join("b.sock"));
+    let mut source = sink::connect(&directory.join("a.sock"));
+    // A frame for each descriptor, so that the sender writes nothing but the ring's index.
+    let frames = stream::frames(RING_SIZE.into(), 1);
+    let buffers: Vec<_> =
+        frames.iter().map(|(header, frame)| source.stage_with(*header, frame)).collect();
+    let mut buffers = buffers.into_iter().cycle();
+    sleep(SETTLE);
+
+    let mut sent = 0;
+    let [_, rate] = [WARM_UP, MEASURE].map(|period| {
+        let (start, before) = (Instant::now(), sink.payload);
+        while start.elapsed() < period {
+            sink.poll();
+            while source.tx.ring.pop().expect("the device is honest").is_some() {}
+            let room = usize::from(source.tx.ring.free_descriptors() - (RING_SIZE - WINDOW));
+            source.offer(buffers.by_ref().take(room));
+            sent += room * SEGMENT_LEN;
+        }
+        gigabits_a_second(sink.payload - before, start.elapsed())
+    });
+    sink.wait_for(sent);
+    assert_eq!(sink.payload, sent, "other payload arrived than was sent");
+    rate
+}
+
+/// UDP of many flows, which cannot be merged, with DPDK's virtio-user as the client.
+pub fn two_pairs(bench: &Bench, frame_len: usize) -> Vec<Table> {
+    let race = Race {
+        unit: "Mpps",
+        ports: "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01",
+        pairs: 2,
+        dpdk_settings: &["--burst=32", "--burst=128"],
+    };
+    race.run(bench, |directory| circulate(bench, directory, frame_len))
+}
+
+fn circulate(bench: &Bench, directory: &Path, frame_len: usize) -> f64 {
+    /// TCP and UDP checksums, and large TCP frames. A port that cannot negotiate them does not start.
+    const OFFLOADS: &str = "--rx-offloads=0x1c --tx-offloads=0x2c";
+    let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Huge);
+    let options = format!("queues=2,queue_size=256,mrg_rxbuf=1,{SPLIT}");
+    let arguments = format!(
+        "--rxq=2 --txq=2 --rxd=256 --txd=256 --txpkts={frame_len} --txonly-multi-flow {OFFLOADS}"
+    );
+    let mut client =
+        VirtioUser::start(testpmd, directory, &["a.sock", "b.sock"], &options, &arguments);
+    sleep(SETTLE);
+    // That makes 256 frames, which fit any one ring, so none is dropped.
+    client.circulate_bursts(2);
+    let rate = million_a_second(|| client.received());
+
+    let queues = client.stop();
+    let total: u64 = queues.iter().sum();
+    let busy = queues.iter().filter(|&&frames| frames > total / 8).count();
+    assert_eq!(busy, 4, "the flows did not spread over the queues: {queues:?}");
+    rate
+}

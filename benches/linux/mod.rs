@@ -1,0 +1,15 @@
+//! Ports that negotiate what a Linux guest does, with the daemon's defaults. No guest is booted.
+
+mod between_ports;
+mod from_tap;
+mod sink;
+mod stream;
+mod tap;
+
+pub use between_ports::{port_to_port, two_pairs};
+pub use from_tap::from_tap;
+pub use stream::MOST_SEGMENTS;
+
+fn gigabits_a_second(bytes: usize, time: std::time::Duration) -> f64 {
+    8.0 * bytes as f64 / time.as_secs_f64() / 1e9
+}
