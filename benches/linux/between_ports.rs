@@ -18,14 +18,14 @@ use crate::rounds::Contender;
 
 /// The segments that wait in the sender's ring. The receiver's has room for four times as many.
 const WINDOW: u16 = 256;
+/// Those that may be its best. Longer bursts are slower, and so is a small cache of mbufs.
+const DPDK_SETTINGS: [&str; 2] = ["--burst=16", "--burst=32 --mbcache=512 --total-num-mbufs=2048"];
 
 struct Race<'a> {
     unit: &'a str,
     /// The daemon's flags for a.sock and b.sock.
     ports: &'a str,
     pairs: usize,
-    /// The arguments for testpmd that may be its best.
-    dpdk_settings: &'a [&'a str],
 }
 
 impl Race<'_> {
@@ -37,7 +37,7 @@ impl Race<'_> {
             let _daemon = bench.start_daemon(directory.path(), self.ports);
             [load(directory.path())]
         })];
-        contenders.extend(self.dpdk_settings.iter().map(|setting| {
+        contenders.extend(DPDK_SETTINGS.iter().map(|setting| {
             Contender::new(format!("DPDK, {setting}"), move || {
                 let directory = scratch();
                 // Without `tso`, it would not offer Linux's features.
@@ -58,7 +58,6 @@ pub fn port_to_port(bench: &Bench) -> Vec<Table> {
         unit: "Gbit/s",
         ports: "--net socket=a.sock --net socket=b.sock,mac=02:00:00:00:00:02",
         pairs: 1,
-        dpdk_settings: &["--burst=32", "--burst=128"],
     };
     race.run(bench, pump)
 }
@@ -97,7 +96,6 @@ pub fn two_pairs(bench: &Bench, frame_len: usize) -> Vec<Table> {
         unit: "Mpps",
         ports: "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01",
         pairs: 2,
-        dpdk_settings: &["--burst=32", "--burst=128"],
     };
     race.run(bench, |directory| circulate(bench, directory, frame_len))
 }
