@@ -11,7 +11,7 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 IGNORED_TESTS = cargo test --workspace --locked $(AS_ROOT) --test black-box -- \
 	--ignored --test-threads=1 --show-output
 
-.PHONY: build install deb demo check check-all test test-package guest-kernel test-guest soak fuzz bench bench-guests lint guest-tools
+.PHONY: build install deb demo check check-all test test-package guest-kernel test-guest soak fuzz bench bench-stock bench-guests lint guest-tools
 
 build:
 	@$(INSTALL) build
@@ -72,6 +72,11 @@ fuzz:
 bench:
 	@$(INSTALL) build peers
 	cargo bench --locked $(AS_ROOT) --bench peers -- "$(ONLY)" $(FLAGS)
+
+# Builds no kernel. ONLY is how a name goes on after "stock: ".
+bench-stock: $(GUEST)/initramfs
+	@$(INSTALL) build
+	cargo bench --locked $(AS_ROOT) --bench peers -- "stock: $(ONLY)" --guests $(FLAGS)
 
 bench-guests: $(GUEST)/initramfs
 	@$(INSTALL) build kernel servers

@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gangway_rig::{Daemon, Network, command, usable_cpus};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tempfile::TempDir;
 
@@ -85,9 +85,14 @@ impl Bench {
 }
 
 fn pin(cpu: usize) {
+    pin_thread(None, cpu);
+}
+
+/// `None` is this thread.
+pub fn pin_thread(thread: Option<Pid>, cpu: usize) {
     let mut only = CpuSet::new();
     only.set(cpu);
-    sched_setaffinity(None, &only).expect("the CPU is usable");
+    sched_setaffinity(thread, &only).expect("the CPU is usable");
 }
 
 pub fn scratch() -> TempDir {

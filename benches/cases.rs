@@ -1,7 +1,7 @@
 //! The list of cases. What comes before the colon in a name is the case's group.
 
 use crate::disks::{self, Load, READS, Store};
-use crate::guests::{self, Uplink};
+use crate::guests::{self, Uplink, stock};
 use crate::ports::{self, PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
 use crate::report::Table;
 use crate::{Bench, Options, idle, linux, parts, scale};
@@ -145,16 +145,17 @@ fn add_linux(cases: &mut Vec<Case>) {
 }
 
 fn add_guests(cases: &mut Vec<Case>) {
-    let downloads = [
-        ("TAP", Uplink::Tap, "cubic", "50us"),
-        ("AF_XDP", Uplink::Xdp, "cubic", "50us"),
-        ("TAP", Uplink::Tap, "bbr", "50us"),
-        ("TAP", Uplink::Tap, "bbr", "1ms"),
-    ];
-    cases.extend(downloads.map(|(name, uplink, sender, hold)| {
-        Set::Guests.case(format!("coalescing: {name}, {sender}, hold {hold}"), move |bench| {
-            guests::coalescing(bench, uplink, sender, hold)
-        })
+    cases.extend([
+        Set::Guests.case("stock: download", stock::download),
+        Set::Guests.case("stock: upload", stock::upload),
+        Set::Guests.case("stock: disk, 4 KiB reads, depth 32", stock::disk),
+        Set::Guests.case("stock: BBR sender", stock::paced_download),
+        Set::Guests.case("stock: round trips, 64 B", stock::short_round_trips),
+        Set::Guests.case("stock: round trips, 16 KiB", stock::long_round_trips),
+    ]);
+    cases.extend([("TAP", Uplink::Tap), ("AF_XDP", Uplink::Xdp)].map(|(name, uplink)| {
+        let name = format!("coalescing: {name}, cubic");
+        Set::Guests.case(name, move |bench| guests::coalescing(bench, uplink))
     }));
     cases.extend(guests::INTERRUPTED.map(|load| {
         let name = format!("moderation: {}", load.name);

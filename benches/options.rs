@@ -15,7 +15,7 @@ pub struct Options {
     /// Run every case that boots no guest
     #[arg(long)]
     pub all: bool,
-    /// Run the cases that boot guests, which `make bench-guests` builds
+    /// Run the cases that boot guests, which `make bench-guests` builds. For `stock:`, `make bench-stock` will do
     #[arg(long)]
     pub guests: bool,
     /// Print the names of the chosen cases, and run none

@@ -1,11 +1,13 @@
 //! Linux guests under QEMU.
 
 mod ablation;
+mod built_in;
 mod clients;
 mod encrypted;
 mod plain;
 mod remedies;
 mod site;
+pub mod stock;
 
 pub use ablation::ablation;
 pub use encrypted::ENCRYPTED;

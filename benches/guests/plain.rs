@@ -19,14 +19,15 @@ pub const DOWNLOAD: Workload = Workload {
     prepare: |_| (),
     run: |vm| send(vm, |host| netcat(host, "dd of=/dev/null bs=1M"), Ok),
 };
-const UPLOAD: Workload = Workload {
+pub const UPLOAD: Workload = Workload {
     name: "upload",
     run: |vm| receive(vm, |host| netcat(host, "dd if=/dev/zero bs=1M"), Ok),
     ..DOWNLOAD
 };
-const ROUND_TRIPS: Workload =
+pub const ROUND_TRIPS: Workload =
     Workload { name: "round trips", operations: "round trips", run: round_trips, ..DOWNLOAD };
-const DEEP_READS: Workload = Workload {
+pub const LONG_ROUND_TRIPS: Workload = Workload { run: long_round_trips, ..ROUND_TRIPS };
+pub const DEEP_READS: Workload = Workload {
     name: "reads, depth 32",
     operations: "requests",
     device: Device::Disk,
@@ -126,9 +127,17 @@ pub fn receive<S: Read + 'static>(
     converse(vm, line, wrap, (MEGABYTE, S::read_exact), |_| Ok(()))
 }
 
+fn exchange(stream: &mut TcpStream, block: &mut [u8]) -> io::Result<()> {
+    stream.write_all(block).and_then(|()| stream.read_exact(block))
+}
+
 fn round_trips(vm: &mut Vm) -> Work {
-    let step = |stream: &mut TcpStream, block: &mut [u8]| {
-        stream.write_all(block).and_then(|()| stream.read_exact(block))
-    };
-    converse(vm, |host| netcat(host, "dd bs=64"), Ok, (64, step), |_| Ok(()))
+    converse(vm, |host| netcat(host, "dd bs=64"), Ok, (64, exchange), |_| Ok(()))
+}
+
+/// The guest answers once it has the whole request, which is twelve segments.
+fn long_round_trips(vm: &mut Vm) -> Work {
+    const LEN: usize = 16 << 10;
+    let line = |host| netcat(host, &format!("dd bs={LEN} iflag=fullblock"));
+    converse(vm, line, Ok, (LEN, exchange), |_| Ok(()))
 }

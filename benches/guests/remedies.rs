@@ -15,9 +15,7 @@ fn compare(
     settings: &[(&str, &str)],
     (unit, count): (&str, fn(Work, Counts) -> f64),
 ) -> Vec<Table> {
-    site.vms[0].borrow_mut().guest.stop_counting_bounces();
-    // An emulator is slow at code that it meets for the first time.
-    site.run(0, "");
+    site.warm_up();
     let contenders = settings.iter().map(|&(name, changes)| {
         Contender::new(name, move || {
             let (work, counts) = site.run(0, changes);
@@ -30,13 +28,11 @@ fn compare(
     )
 }
 
-/// `sender` is the congestion control of the host, and `hold` the value of `coalesce-hold`.
-pub fn coalescing(bench: &Bench, uplink: Uplink, sender: &str, hold: &str) -> Vec<Table> {
+pub fn coalescing(bench: &Bench, uplink: Uplink) -> Vec<Table> {
     let site = Site::new(bench, uplink, DOWNLOAD, &[ONE_CPU]);
-    site.set_congestion_control(sender);
     site.send_wire_sized_segments();
-    let settings = [("on", &*format!("coalesce=on coalesce-hold={hold}")), ("off", "coalesce=off")];
-    let merging = |_, counts: Counts| counts.frames_from_uplink / counts.received_frames;
+    let settings = [("on", "--unset coalesce"), ("off", "coalesce=off")];
+    let merging = |_, counts: Counts| counts.segments_a_frame();
     compare(bench, (&site, DOWNLOAD), &settings, ("segments a frame", merging))
 }
 

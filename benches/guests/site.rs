@@ -4,6 +4,7 @@
 
 use std::cell::RefCell;
 use std::fs::File;
+use std::path::Path;
 
 use gangway_rig::{Daemon, Guest, GuestConfig, Sharing};
 use serde_json::Value;
@@ -60,16 +61,49 @@ pub struct Vm {
     number: u8,
 }
 
+impl Vm {
+    pub fn boot(bench: &Bench, directory: &Path, config: GuestConfig<'_>) -> Self {
+        let flags = if config.sharing == Sharing::All { "" } else { &bench.options.confidential };
+        let machine = &format!("{} {flags}", config.machine);
+        let guest = Guest::boot(directory, GuestConfig { machine, ..config });
+        let number = config.number;
+        Self { guest, address: format!("192.0.2.{number}"), last_rate: None, number }
+    }
+}
+
+/// A directory on tmpfs, for disks.
+pub fn tmpfs() -> TempDir {
+    tempfile::tempdir_in("/dev/shm").expect("no temporary directory")
+}
+
+pub fn make_disk(path: &Path) {
+    let image = File::create(path);
+    image.and_then(|image| image.set_len(DISK_MIB << 20)).expect("no room for an image");
+}
+
 pub struct Counts {
     /// To and from the guest.
     pub frames: f64,
     pub received_frames: f64,
     pub frames_from_uplink: f64,
+    /// Segments that were merged straight into the guest's buffers.
+    pub merged_in_place: f64,
+    /// Frames that a read of the TAP put straight there.
+    pub read_in_place: f64,
+    /// Frames whose first segment waited in the coalescer, and the sum of those waits.
+    pub held_frames: f64,
+    pub held_nanos: f64,
     pub kicks: f64,
     pub interrupts: f64,
     pub cpu_seconds: f64,
     /// The part of the CPU time in which the poller had work.
     pub busy_seconds: f64,
+}
+
+impl Counts {
+    pub fn segments_a_frame(&self) -> f64 {
+        self.frames_from_uplink / self.received_frames
+    }
 }
 
 pub struct Site<'a> {
@@ -89,7 +123,7 @@ impl<'a> Site<'a> {
         workload: Workload,
         guests: &[GuestConfig<'_>],
     ) -> Self {
-        let directory = tempfile::tempdir_in("/dev/shm").expect("no temporary directory");
+        let directory = tmpfs();
         let (spec, link) = match uplink {
             Uplink::Tap => ("tap=tap0", "tap0"),
             Uplink::Xdp => {
@@ -99,8 +133,7 @@ impl<'a> Site<'a> {
         };
         let mut devices = format!("--uplink {spec},name=uplink");
         for number in (FIRST_NUMBER..).take(guests.len()) {
-            let image = File::create(directory.path().join(format!("{number}.img")));
-            image.and_then(|image| image.set_len(DISK_MIB << 20)).expect("no room for an image");
+            make_disk(&directory.path().join(format!("{number}.img")));
             devices += &format!(
                 " --blk socket=disk{number}.sock,path={number}.img \
                   --net socket=net{number}.sock,mac=52:54:00:00:00:{number:02x}"
@@ -111,14 +144,10 @@ impl<'a> Site<'a> {
 
         let boot = |(number, config): (u8, &GuestConfig<'_>)| {
             let (disk, net) = (format!("disk{number}.sock"), format!("net{number}.sock"));
-            let flags =
-                if config.sharing == Sharing::All { "" } else { &bench.options.confidential };
-            let machine = &format!("{} {flags}", config.machine);
-            let config =
-                GuestConfig { number, disks: &[&disk], net: Some(&net), machine, ..*config };
-            let mut guest = Guest::boot(directory.path(), config);
-            (workload.prepare)(&mut guest);
-            Vm { guest, address: format!("192.0.2.{number}"), last_rate: None, number }.into()
+            let config = GuestConfig { number, disks: &[&disk], net: Some(&net), ..*config };
+            let mut vm = Vm::boot(bench, directory.path(), config);
+            (workload.prepare)(&mut vm.guest);
+            vm.into()
         };
         let vms = (FIRST_NUMBER..).zip(guests).map(boot).collect();
         let site = Self { vms, bench, workload, link, daemon, _directory: directory };
@@ -135,6 +164,13 @@ impl<'a> Site<'a> {
 
     pub fn send_wire_sized_segments(&self) {
         self.bench.network.forbid_large_frames(self.link);
+    }
+
+    /// Readies the first guest for timing.
+    pub fn warm_up(&self) {
+        self.vms[0].borrow_mut().guest.stop_counting_bounces();
+        // An emulator is slow at code that it meets for the first time.
+        self.run(0, "");
     }
 
     /// Runs the workload in one guest, after `gangway set` has made `changes` to its device.
@@ -163,6 +199,10 @@ impl<'a> Site<'a> {
             frames: count(&device, "rx_frames") + count(&device, "tx_frames"),
             received_frames: count(&device, "rx_frames"),
             frames_from_uplink: count("uplink", "tx_frames"),
+            merged_in_place: count(&device, "merged_in_place"),
+            read_in_place: count(&device, "read_in_place"),
+            held_frames: count(&device, "held_frames"),
+            held_nanos: count(&device, "held_nanos"),
             kicks: count(&device, "kicks"),
             interrupts: count(&device, "interrupts"),
             cpu_seconds: cpu_after.saturating_sub(cpu_before).as_secs_f64(),
