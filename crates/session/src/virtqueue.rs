@@ -69,13 +69,6 @@ impl Virtqueue {
         self.broken
     }
 
-    /// Says whether completions only free the buffers of a stream. Their interrupts are then held
-    /// for as long as the driver keeps going.
-    #[inline]
-    pub fn set_patient(&mut self, is_patient: bool) {
-        self.moderator.set_patient(is_patient);
-    }
-
     /// The file to watch. Call [`count_kicks`](Self::count_kicks) when it becomes readable.
     pub fn kick_file(&self) -> Arc<File> {
         Arc::clone(&self.kick.0)

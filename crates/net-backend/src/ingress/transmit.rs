@@ -13,8 +13,6 @@ use crate::header::HEADER_LEN;
 
 /// Frames a turn.
 const BATCH: usize = 32;
-/// A frame this long is taken for a part of a stream.
-const BULK_LEN: usize = 1024;
 
 pub(crate) struct TxTask {
     pub(crate) queue: Virtqueue,
@@ -57,7 +55,6 @@ impl TxTask {
             }
             taken += ingress.take_run(window, taken);
         }
-        self.queue.set_patient(window.chain(0).is_some_and(|it| it.readable.len() >= BULK_LEN));
         self.queue.ring.complete_read(taken);
         ingress.finish();
         true

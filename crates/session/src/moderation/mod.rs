@@ -60,11 +60,6 @@ impl Moderator {
         }
     }
 
-    #[inline]
-    pub(crate) fn set_patient(&mut self, is_patient: bool) {
-        self.policy.is_patient = is_patient;
-    }
-
     /// Is told of each batch that is published.
     #[inline]
     pub(crate) fn count(&mut self, now: Instant, entries: u32, max_delay: Duration) {

@@ -53,8 +53,6 @@ struct Trial {
 }
 
 pub(super) struct Policy {
-    /// No request waits for these completions, so only a stall makes a hold cost anything.
-    pub(super) is_patient: bool,
     /// The interrupts that still go out at once.
     watch: u32,
     /// Of this watch, or of the holds since.
@@ -72,7 +70,6 @@ impl Policy {
     pub(super) fn new() -> Self {
         let (pace, prompt_pace, trial) = Default::default();
         Self {
-            is_patient: false,
             watch: SHORTEST_WATCH,
             pace,
             prompt_pace,
@@ -134,7 +131,7 @@ impl Policy {
             self.give_up();
         } else if trial.holds == TRIAL_LEN {
             let is_short = trial.delay / TRIAL_LEN <= max_delay / CHEAP_SHARE;
-            let is_cheap = trial.failures == 0 && (is_short || self.is_patient);
+            let is_cheap = trial.failures == 0 && is_short;
             if !is_cheap
                 && self.pace.per_entry().mul_f32(NEEDED_GAIN) > self.prompt_pace.per_entry()
             {

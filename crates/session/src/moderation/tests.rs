@@ -17,18 +17,10 @@ struct Case {
     latency: u64,
     max_delay: u64,
     ring_size: u32,
-    is_patient: bool,
 }
 
-const BULK: Case = Case {
-    gap: 10,
-    depth: 32,
-    is_paced: false,
-    latency: 15,
-    max_delay: 1000,
-    ring_size: 256,
-    is_patient: false,
-};
+const BULK: Case =
+    Case { gap: 10, depth: 32, is_paced: false, latency: 15, max_delay: 1000, ring_size: 256 };
 
 #[derive(Debug, Default)]
 struct Outcome {
@@ -41,7 +33,6 @@ struct Outcome {
 fn simulate(case: Case) -> Outcome {
     let (origin, max_delay) = (Instant::now(), Duration::from_micros(case.max_delay));
     let (mut moderator, mut outcome) = (Moderator::new(case.ring_size, origin), Outcome::default());
-    moderator.set_patient(case.is_patient);
     let (mut unseen, mut next_request, mut handler, mut hold_start) = (0, 0, None, 0);
     for step in 0..STEPS {
         let now = origin + Duration::from_micros(step);
@@ -104,14 +95,6 @@ fn steady_traffic_is_batched_only_where_that_takes_little_time() {
         [4, 50].map(|gap| simulate(Case { gap, is_paced: true, latency: 2, ..BULK }));
     assert!(fast.interrupts < fast.requests / 10, "{fast:?}");
     assert!(slow.held_requests < slow.requests / 25, "{slow:?}");
-}
-
-#[test]
-fn a_patient_queue_batches_slow_traffic_too_unless_that_stalls_it() {
-    let slow = Case { gap: 50, is_paced: true, latency: 2, is_patient: true, ..BULK };
-    let [deep, shallow] = [32, 2].map(|depth| simulate(Case { depth, ..slow }));
-    assert!(deep.interrupts < deep.requests / 10, "{deep:?}");
-    assert!(shallow.held_requests < shallow.requests / 100, "{shallow:?}");
 }
 
 #[test]
