@@ -40,7 +40,7 @@ check-all:
 
 test: $(GUEST)/initramfs target/tools/promtool
 	@$(INSTALL) build peers firmware operator
-	cargo test --workspace --locked $(AS_ROOT)
+	cargo test --workspace --locked $(AS_ROOT) --no-fail-fast
 ifdef CLOUD_HYPERVISOR
 	$(IGNORED_TESTS) cloud_hypervisor::
 endif

@@ -1,6 +1,7 @@
 //! The inner loops alone, on one core and in its cache, timed by criterion.
 
 use std::hint::black_box;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use etherparse::checksum::Sum16BitWords;
 use gangway_packet::checksum::finish_checksum;
 use gangway_packet::{Capabilities, Offload};
 use gangway_pmd::raw::{Ring, SharedMemory};
-use gangway_reassembly::{Coalescer, Output, Rules};
+use gangway_reassembly::{Coalescer, Merged, Pieces, Rules, Sink};
 use gangway_rig::frames::Flow;
 use gangway_rig::random_bytes;
 use gangway_vring::{GuestMemory, Queue, RegionLayout, RingFeatures, RingLayout};
@@ -135,6 +136,34 @@ pub fn checksum(bench: &Bench, len: usize) -> Vec<Table> {
     bench.compare(&["GB/s"], &[ours, theirs])
 }
 
+/// A receiver for flows that take turns, which never open a frame in its buffers.
+#[derive(Default)]
+struct Buffers {
+    bytes: Vec<u8>,
+}
+
+impl Sink for Buffers {
+    type Frame<'a> = [u8];
+
+    fn deliver(&mut self, _: Merged, head: &[u8], tail: Pieces<'_>) {
+        [head].into_iter().chain(tail.iter()).for_each(|part| self.bytes.extend_from_slice(part));
+    }
+
+    fn open(&mut self) {}
+
+    fn append(&mut self, _: usize, _: &[u8], _: Range<usize>, _: bool) -> Option<u16> {
+        None
+    }
+
+    fn close(&mut self, _: Merged, _: &[u8], _: usize) {
+        unreachable!("nothing was appended")
+    }
+
+    fn is_behind(&self) -> bool {
+        false
+    }
+}
+
 /// Wire-sized segments, whose checksums are checked, go through a coalescer and are copied out.
 pub fn reassembly(bench: &Bench) -> Vec<Table> {
     const SEGMENTS: usize = 320;
@@ -148,20 +177,14 @@ pub fn reassembly(bench: &Bench) -> Vec<Table> {
         Contender::new(name, move || {
             let segments: Vec<_> = (0..SEGMENTS).map(segment).collect();
             let mut coalescer = Coalescer::new(Capabilities::ALL, Rules::default());
-            let (now, mut delivered) = (Instant::now(), Vec::new());
+            let (now, mut buffers) = (Instant::now(), Buffers::default());
             let mut pass = || {
-                delivered.clear();
-                let mut deliver = |Output { head, tail, .. }: Output<'_>| {
-                    [head]
-                        .into_iter()
-                        .chain(tail.iter())
-                        .for_each(|it| delivered.extend_from_slice(it));
-                };
+                buffers.bytes.clear();
                 for segment in &segments {
-                    _ = coalescer.push(now, Offload::default(), &segment[..], &mut deliver);
+                    _ = coalescer.push(now, Offload::default(), &segment[..], &mut buffers);
                 }
-                coalescer.flush_all(deliver);
-                assert!(delivered.len() > SEGMENTS * LEN);
+                coalescer.flush_all(&mut buffers);
+                assert!(buffers.bytes.len() > SEGMENTS * LEN);
             };
             [1e3 * per_nanosecond(SEGMENTS, |timer| timer.iter(&mut pass))]
         })

@@ -24,7 +24,6 @@ fn main() -> io::Result<()> {
         Daemon::start(&binary, directory.path(), devices)
     });
     network.configure("tap0");
-    network.forbid_large_frames("tap0");
 
     let mut guest = step(
         &format!("Booting Debian on {accelerator}, with iommu_platform=on and swiotlb=force"),
@@ -44,6 +43,10 @@ fn main() -> io::Result<()> {
     step(&format!("Sending {TRANSFER_MIB} MiB each way over TCP, and comparing SHA-256"), || {
         network.download(&mut guest, HOST_V4, TRANSFER_MIB << 20);
         network.upload(&mut guest, HOST_V4, TRANSFER_MIB << 20);
+    });
+    step(&format!("Downloading {TRANSFER_MIB} MiB again, in wire-sized segments"), || {
+        network.forbid_large_frames("tap0");
+        network.download(&mut guest, HOST_V4, TRANSFER_MIB << 20);
     });
 
     print_table(&daemon);
@@ -85,7 +88,9 @@ fn print_table(daemon: &Daemon) {
         &(disk("reads") + disk("writes") + disk("flushes")),
         &(net("rx_frames") + net("tx_frames")),
     );
+    row("frames read in place", &"-", &net("read_in_place"));
     row("segments merged", &"-", &net("merged_segments"));
+    row("  in place", &"-", &net("merged_in_place"));
     row("  into frames", &"-", &net("merged_frames"));
     row("kicks", &disk("kicks"), &net("kicks"));
     row("interrupts", &disk("interrupts"), &net("interrupts"));

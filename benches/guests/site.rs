@@ -89,7 +89,6 @@ pub struct Counts {
     /// Segments that were merged straight into the guest's buffers.
     pub merged_in_place: f64,
     /// Frames that a read of the TAP put straight there.
-    pub read_in_place: f64,
     /// Frames whose first segment waited in the coalescer, and the sum of those waits.
     pub held_frames: f64,
     pub held_nanos: f64,
@@ -200,7 +199,6 @@ impl<'a> Site<'a> {
             received_frames: count(&device, "rx_frames"),
             frames_from_uplink: count("uplink", "tx_frames"),
             merged_in_place: count(&device, "merged_in_place"),
-            read_in_place: count(&device, "read_in_place"),
             held_frames: count(&device, "held_frames"),
             held_nanos: count(&device, "held_nanos"),
             kicks: count(&device, "kicks"),

@@ -58,11 +58,10 @@ const MERGING_ON_AND_OFF: [Changes; 2] =
 type Count = (&'static str, fn(&Counts) -> f64);
 const DELAY: Count =
     ("µs of added delay a held frame", |it| it.held_nanos / it.held_frames.max(1.0) / 1e3);
-const MERGING: [Count; 4] = [
+const MERGING: [Count; 3] = [
     ("segments a frame", Counts::segments_a_frame),
     DELAY,
     ("% of segments merged in place", |it| 100.0 * it.merged_in_place / it.frames_from_uplink),
-    ("% of segments read in place", |it| 100.0 * it.read_in_place / it.frames_from_uplink),
 ];
 
 struct Race<'a> {

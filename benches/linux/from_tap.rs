@@ -7,13 +7,13 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::time::Instant;
 
+use gangway_rig::tap::{NAME, QUEUE_LEN, Tap};
 use gangway_rig::{Daemon, wait_until};
 use rustix::process::Signal;
 
 use super::gigabits_a_second;
 use super::sink::{BUFFER_LEN, RING_SIZE, Sink};
 use super::stream::{self, OVERHEAD, SEGMENT_LEN};
-use super::tap::{NAME, QUEUE_LEN, Tap};
 use crate::Bench;
 use crate::bench::scratch;
 use crate::report::Table;

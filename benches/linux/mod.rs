@@ -4,7 +4,6 @@ mod between_ports;
 mod from_tap;
 mod sink;
 mod stream;
-mod tap;
 
 pub use between_ports::{port_to_port, two_pairs};
 pub use from_tap::from_tap;

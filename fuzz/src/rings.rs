@@ -162,8 +162,7 @@ impl Run<'_> {
                 queue.answer(receipt, writable as u32)
             }
         } else {
-            let (head, capacity) = queue.take().unwrap();
-            queue.complete(head, capacity);
+            queue.complete_written(1, writable as u32);
         }
         Ok(())
     }

@@ -2,14 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::num::NonZeroU16;
 
-use gangway_packet::{Checksum, Gso, GsoKind, IpVersion};
-use gangway_reassembly::segment;
 use gangway_rig::{HOST_V4, HOST_V6, Network, random_bytes, serve_once};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with, sockopt};
 use virtio_bindings::virtio_net::VIRTIO_NET_F_GUEST_ECN;
 
+use super::in_place::receive_segments;
 use super::offloads::{FLOWS, link};
 use crate::support::*;
 
@@ -146,19 +144,9 @@ fn a_capture_of_linux_comes_back_when_the_merged_frames_are_cut() {
         let (mut captured, (host, mut sender, mut receiver)) =
             (capture(address), link("", OFFLOADS));
         let mut pieces = Vec::new();
-        for (number, batch) in captured.chunks(50).enumerate() {
+        for batch in captured.chunks(50) {
             sender.send_all(Header::default(), batch);
-            while pieces.len() < 50 * number + batch.len() {
-                let (header, mut frame) = receiver.receive_with_header();
-                let Some(size) = NonZeroU16::new(header.gso_size) else {
-                    pieces.push(frame);
-                    continue;
-                };
-                let gso =
-                    Gso { kind: GsoKind::Tcp(IpVersion::V4), size, header_len: 0, ecn: false };
-                segment(&mut frame, Checksum::Valid, gso, |piece| pieces.push(piece.to_vec()))
-                    .unwrap();
-            }
+            pieces.extend(receive_segments(&mut receiver, batch.len()));
         }
         assert!(host.counter("b", "merged_segments") > captured.len() as u64 / 2);
         // Linux may itself have sent some out of order, from two CPUs.

@@ -45,6 +45,24 @@ fn a_guest_that_routes_merged_frames_sends_on_segments_that_are_intact() {
 }
 
 #[test]
+fn a_stock_guest_gets_large_frames_read_in_place_and_segments_merged_in_place() {
+    for machine in ["", "-global virtio-device.packed=on"] {
+        let (network, host) = with_uplink(PORT);
+        let mut guest = Guest::boot(host.directory.path(), GuestConfig { machine, ..NET });
+        for counter in ["read_in_place", "merged_in_place"] {
+            for address in [HOST_V4, HOST_V6] {
+                let before = host.counter("net", counter);
+                network.download(&mut guest, address, 4 * MIB);
+                assert!(host.counter("net", counter) > before, "{counter}, {address}");
+            }
+            network.forbid_large_frames("tap0");
+        }
+        assert_eq!(guest.checksum_errors(), 0);
+        assert_no_faults(&host);
+    }
+}
+
+#[test]
 fn jumbo_frames_reach_a_guest_and_come_back() {
     let (network, host) = with_uplink(PORT);
     network.ip("link set tap0 mtu 9000");
@@ -79,13 +97,14 @@ fn a_tenant_switches_merging_off_and_on_with_its_own_tool() {
     guest.run("cat /dev/vda >/bin/gangway-guest; chmod +x /bin/gangway-guest");
 
     let limits = "limits: on, 64 segments, hold 2000us";
-    for (arguments, rules, merges) in [
-        ("", "on, 64 segments, hold 50us", true),
-        ("off", "off, 64 segments, hold 50us", false),
-        ("on --segments 8 --hold 1ms", "on, 8 segments, hold 1000us", true),
+    let streams = "\nstreams: held up to 1000us, or 2000us while this guest is behind";
+    for (arguments, rules, streams, merges) in [
+        ("", "on, 64 segments, hold 50us", streams, true),
+        ("off", "off, 64 segments, hold 50us", streams, false),
+        ("on --segments 8 --hold 1ms", "on, 8 segments, hold 1000us", "", true),
     ] {
         let output = guest.run(&format!("gangway-guest coalesce eth0 {arguments}"));
-        assert_eq!(output, format!("rules:  {rules}\n{limits}"));
+        assert_eq!(output, format!("rules:  {rules}\n{limits}{streams}"));
         let before = host.counter("net", "merged_frames");
         network.download(&mut guest, HOST_V4, 2 * MIB);
         assert_eq!(host.counter("net", "merged_frames") > before, merges, "{arguments}");

@@ -74,6 +74,43 @@ fn a_stalled_receiver_holds_up_nobody_and_gets_the_oldest_frames_in_order() {
     host.wait_for_counter("b", "rx_frames", 1024);
 }
 
+/// Such a run takes the express path, and single frames do not.
+#[test]
+fn a_run_of_frames_reaches_the_same_queues_in_the_same_form_as_single_ones() {
+    for features in [OFFLOADS, PLAIN] {
+        let host = Host::start("--net socket=a.sock --net socket=b.sock,mac=02:00:00:00:00:02");
+        let mut sender = Nic::connect(&host, "a.sock", OFFLOADS);
+        let mut receiver =
+            Nic::without_buffers(&host, "b.sock", &[features, &[VIRTIO_NET_F_MQ]].concat(), 3);
+        for pair in &mut receiver.pairs {
+            pair.post(256, 1024);
+            assert_heard(pair, &mut sender);
+        }
+        for (ipv6, is_partial) in [(false, false), (false, true), (true, false), (true, true)] {
+            let flows = (0..60).map(|port| Flow { ipv6, port });
+            let request = |flow: Flow| {
+                let frame = flow.segment(0, 0..20 * usize::from(flow.port), |tcp| tcp.psh = true);
+                if is_partial { flow.with_partial_checksum(frame) } else { frame }
+            };
+            let frames: Vec<_> = flows.map(request).collect();
+            let header = if is_partial {
+                Header::partial(Flow { ipv6, port: 0 })
+            } else {
+                Header::default()
+            };
+            let [in_a_run, singly] = [frames.len(), 1].map(|batch| {
+                frames.chunks(batch).for_each(|batch| sender.send_all(header, batch));
+                let take = |pair: &mut Pair| {
+                    std::iter::from_fn(|| pair.try_receive_with_header()).collect()
+                };
+                receiver.pairs.iter_mut().map(take).collect::<Vec<Vec<_>>>()
+            });
+            assert_eq!(singly.iter().map(Vec::len).sum::<usize>(), frames.len());
+            assert!(in_a_run == singly && singly.iter().all(|queue| !queue.is_empty()));
+        }
+    }
+}
+
 #[test]
 fn flows_spread_over_the_queues_that_have_buffers_and_each_keeps_its_order() {
     let (_host, mut sender, mut receiver) = link(&[VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MQ], 4);

@@ -73,6 +73,31 @@ fn a_guests_rules_work_at_once_and_last_until_its_vmm_leaves() {
 }
 
 #[test]
+fn an_explicit_hold_of_the_operator_or_the_tenant_is_the_longest() {
+    let longest_hold = |nic: &mut Nic, request: &[u8]| {
+        nic.send(request);
+        u32::from_be_bytes(nic.receive()[42..46].try_into().unwrap())
+    };
+    for (keys, longest) in [
+        ("", 4000),
+        (",coalesce-hold=50us", 50),
+        (",coalesce-hold=1s", 1_000_000),
+        (",coalesce-max-hold=50us", 50),
+        (",coalesce-max-hold=300us", 300),
+        (",coalesce-max-hold=1s", 4000),
+        (",coalesce-hold=30us,coalesce-max-hold=1ms", 30),
+    ] {
+        let (_host, _sender, mut nic) = link(keys, OFFLOADS);
+        assert_eq!(
+            longest_hold(&mut nic, &request(1, SEGMENTS, &rules(true, 8, 0))),
+            longest,
+            "{keys}"
+        );
+        assert_eq!(longest_hold(&mut nic, &request(1, HOLD, &rules(true, 8, 20))), 20, "{keys}");
+    }
+}
+
+#[test]
 fn switching_off_delivers_what_is_held() {
     let (_host, mut sender, mut receiver) = link(",coalesce-hold=1s", OFFLOADS);
     sender.send(&FLOWS[0].frame(0, 1));

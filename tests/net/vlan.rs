@@ -88,7 +88,7 @@ fn offloads_and_merging_follow_the_tag() {
     // Without its tag, this checksum would land on the source address.
     let rewrite = Header { checksum_start: 14, checksum_offset: 0, ..Header::partial(FLOWS[0]) };
     trunk.send_all(rewrite, &[tagged(5, &frame(1, 2, 60))]);
-    host.wait_for_counter("access", "rx_dropped_unfit", 1);
+    host.wait_for_counter("trunk", "tx_dropped_malformed", 1);
 }
 
 #[test]

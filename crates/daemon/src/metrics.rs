@@ -16,7 +16,7 @@ const MAX_REQUEST_LEN: u64 = 8192;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A field of `stats`, and its help. Its metric has the same name, between `gangway_` and `_total`.
-const COUNTERS: [(&str, &str); 19] = [
+const COUNTERS: [(&str, &str); 22] = [
     ("kicks", "Notifications from the guest."),
     ("interrupts", "Notifications to the guest."),
     ("ring_errors", "Queues that were stopped for a malformed ring."),
@@ -35,6 +35,9 @@ const COUNTERS: [(&str, &str); 19] = [
     ("rx_bytes", "Bytes that the port got from its switch."),
     ("merged_segments", "TCP segments that were merged."),
     ("merged_frames", "Frames that merged segments became."),
+    ("merged_in_place", "TCP segments that were merged in the guest's own buffers."),
+    ("read_in_place", "Large frames that a TAP put straight into the guest's buffers."),
+    ("held_frames", "Frames that waited for further segments."),
     ("rule_frames", "Requests from the guest for coalescing rules."),
 ];
 
@@ -95,6 +98,11 @@ fn render(stats: &Value) -> String {
         "request_seconds_total",
         "Time that requests spent in the daemon.",
         each(&|device| seconds(&device["request_nanos"])),
+    );
+    family(
+        "held_seconds_total",
+        "Time that the first segments of frames waited for further ones.",
+        each(&|device| seconds(&device["held_nanos"])),
     );
     let drops = all("devices").flat_map(|device| {
         device.as_object().into_iter().flatten().filter_map(move |(field, count)| {

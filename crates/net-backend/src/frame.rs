@@ -23,6 +23,9 @@ pub(crate) enum Tail<'a> {
     /// Still in the sender's memory.
     Guest(&'a GuestBytes<'a>),
     Private(&'a Pieces<'a>),
+    /// So many bytes, which a TAP has put where they belong in the receiver's buffers. Such a frame
+    /// can be completed there, and go nowhere else.
+    InPlace(usize),
 }
 
 /// Every decision is taken on `head`, and the receiver gets that very copy.
@@ -42,6 +45,7 @@ impl<'a> Frame<'a> {
             Tail::None => 0,
             Tail::Guest(bytes) => bytes.len(),
             Tail::Private(pieces) => pieces.total_len(),
+            Tail::InPlace(len) => len,
         };
         Self { offload, head, tail, len: head.len() + tail_len }
     }
@@ -89,7 +93,7 @@ impl<'a> Frame<'a> {
     pub(crate) fn write_to(&self, room: &mut GuestBytes<'_>) {
         room.write(self.head);
         match self.tail {
-            Tail::None => {}
+            Tail::None | Tail::InPlace(_) => {}
             Tail::Guest(&bytes) => room.copy_from(bytes),
             Tail::Private(pieces) => pieces.iter().for_each(|piece| _ = room.write(piece)),
         }
@@ -113,6 +117,7 @@ impl FrameSource for Frame<'_> {
         head.copy_from_slice(self.head);
         match self.tail {
             Tail::None => {}
+            Tail::InPlace(_) => rest.fill(0),
             Tail::Guest(&(mut bytes)) => _ = bytes.read(rest),
             Tail::Private(pieces) => {
                 for piece in pieces.iter() {

@@ -42,6 +42,12 @@ pub(crate) fn capabilities(negotiated: Features, direction: [u32; 6]) -> Capabil
     Capabilities { checksum, tso4, tso6, ecn, uso: uso4 && uso6 }
 }
 
+/// Whether the header at the start of `bytes` claims a frame of several segments.
+#[inline]
+pub(crate) fn is_large(bytes: &[u8]) -> bool {
+    bytes.get(1).is_some_and(|&gso_type| u32::from(gso_type) != VIRTIO_NET_HDR_GSO_NONE)
+}
+
 /// Returns `None` unless the header makes sense for a frame of `len` bytes.
 #[inline(always)]
 pub(crate) fn decode(header: &[u8; HEADER_LEN], len: usize) -> Option<Offload> {

@@ -56,7 +56,8 @@ pub struct GuestOptions {
 
 impl GuestOptions {
     pub(crate) fn limits(&self) -> Rules {
-        Rules { hold: self.max_hold, ..self.rules }
+        let longest_hold = self.max_hold.max(self.rules.longest_hold);
+        Rules { hold: self.max_hold, longest_hold, ..self.rules }
     }
 }
 

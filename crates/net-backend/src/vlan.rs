@@ -1,6 +1,6 @@
 //! Adds and removes 802.1Q tags.
 
-use gangway_packet::ethernet::{self, CUSTOMER_TAG, FIRST_TAG, TAG_LEN};
+use gangway_packet::ethernet::{CUSTOMER_TAG, FIRST_TAG, TAG_LEN};
 use gangway_packet::{Checksum, Gso, Offload};
 use gangway_reassembly::Pieces;
 
@@ -35,12 +35,7 @@ pub(crate) fn retag<R>(
 fn shift(offload: Offload, by: i16) -> Option<Offload> {
     let checksum = match offload.checksum {
         Checksum::Partial { start, offset } => {
-            // As on the way in, the field must not lie among the addresses.
-            let is_past_addresses = |start: &u16| usize::from(*start) >= ethernet::HEADER_LEN;
-            Checksum::Partial {
-                start: start.checked_add_signed(by).filter(is_past_addresses)?,
-                offset,
-            }
+            Checksum::Partial { start: start.checked_add_signed(by)?, offset }
         }
         other => other,
     };

@@ -20,6 +20,13 @@ pub fn sum(seed: u16, bytes: &[u8]) -> u16 {
     fold(total + rest + u64::from(seed.swap_bytes())).swap_bytes()
 }
 
+/// The sum of two runs of bytes, of which the first has an even length.
+#[inline]
+pub fn add(first: u16, second: u16) -> u16 {
+    let (total, carry) = first.overflowing_add(second);
+    total + u16::from(carry)
+}
+
 #[inline]
 fn fold(total: u64) -> u16 {
     // Adding a word to itself with its halves swapped leaves the sum and its carry in the top half.

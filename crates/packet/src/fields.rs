@@ -5,8 +5,11 @@ pub mod ipv4 {
     pub const TOTAL_LEN: usize = 2;
     pub const ID: usize = 4;
     pub const FLAGS: usize = 6;
+    pub const PROTOCOL: usize = 9;
     pub const CHECKSUM: usize = 10;
     pub const DONT_FRAGMENT: u8 = 0x40;
+    /// In the word at `FLAGS`: the offset, and that more fragments follow.
+    pub const FRAGMENT: u16 = 0x3fff;
 }
 
 /// Offsets in a UDP header.
@@ -19,11 +22,13 @@ pub mod udp {
 /// Offsets in an IPv6 header.
 pub mod ipv6 {
     pub const PAYLOAD_LEN: usize = 4;
+    pub const NEXT_HEADER: usize = 6;
 }
 
 /// Offsets and flags in a TCP header.
 pub mod tcp {
     pub const SEQUENCE: usize = 4;
+    pub const DATA_OFFSET: usize = 12;
     pub const FLAGS: usize = 13;
     pub const CHECKSUM: usize = 16;
 

@@ -20,8 +20,8 @@ pub struct Ip {
     pub start: usize,
     /// Past any options and skippable extension headers.
     pub transport: usize,
-    protocol: IpNumber,
-    fragment: bool,
+    pub(crate) protocol: IpNumber,
+    pub(crate) fragment: bool,
 }
 
 /// Where a TCP segment's or UDP datagram's parts lie in its frame.
@@ -41,7 +41,7 @@ pub enum Packet {
 
 impl Ip {
     #[inline]
-    fn parse(frame: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(frame: &[u8]) -> Option<Self> {
         let Tags { ether_type, len, .. } = Tags::parse(frame)?;
         match EtherType(ether_type) {
             EtherType::IPV4 => Self::parse_v4(frame, len),
@@ -199,18 +199,4 @@ impl Layout {
         }
         write_u16(frame, transport + self.checksum_offset(), pseudo_sum);
     }
-}
-
-/// A number that is the same for all frames of a flow. `frame` need only hold the headers.
-pub fn flow_hash(frame: &[u8]) -> u32 {
-    let Some(ip) = Ip::parse(frame) else { return 0 };
-    let has_ports = matches!(ip.protocol, IpNumber::TCP | IpNumber::UDP) && !ip.fragment;
-    let ports = frame.get(ip.transport..ip.transport + 4).filter(|_| has_ports).unwrap_or_default();
-    let words = frame[ip.addresses()].as_chunks().0.iter().chain(ports.as_chunks().0);
-    // Fibonacci hashing: each multiplication spreads a word over the high bits.
-    let mix = |hash: u64, word: &[u8; 4]| {
-        (hash.rotate_left(32) ^ u64::from(u32::from_be_bytes(*word)))
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-    };
-    (words.fold(0, mix) >> 32) as u32
 }

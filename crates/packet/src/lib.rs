@@ -6,10 +6,12 @@
 pub mod checksum;
 pub mod ethernet;
 pub mod fields;
+mod flow;
 mod layout;
 mod mac;
 mod offload;
 
-pub use layout::{Ip, Layout, Packet, flow_hash};
+pub use flow::{Glance, flow_hash};
+pub use layout::{Ip, Layout, Packet};
 pub use mac::MacAddress;
 pub use offload::{Capabilities, Checksum, Gso, GsoKind, IpVersion, Offload};

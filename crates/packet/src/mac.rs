@@ -15,6 +15,11 @@ impl MacAddress {
         Self(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
     }
 
+    pub fn octets(self) -> [u8; 6] {
+        let [octets @ .., _, _] = self.0.to_le_bytes();
+        octets
+    }
+
     #[inline]
     pub fn is_group(self) -> bool {
         self.0 & 1 != 0
@@ -44,7 +49,7 @@ impl FromStr for MacAddress {
 
 impl fmt::Display for MacAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [a, b, c, d, e, g, ..] = self.0.to_le_bytes();
+        let [a, b, c, d, e, g] = self.octets();
         write!(f, "{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{g:02x}")
     }
 }

@@ -7,8 +7,9 @@ use arrayvec::ArrayVec;
 use gangway_packet::Layout;
 
 use crate::merge::{MAX_LEN, Run, Segment, headers_match};
+use crate::sink::{Merged, Sink};
 use crate::spool::Spooled;
-use crate::{FrameSource, Output, Pieces, Rules, Spool};
+use crate::{FrameSource, Pieces, Rules, Spool};
 
 const MAX_MEMBERS: usize = Rules::MAX_SEGMENTS as usize;
 /// Enough for 1 MiB of segments of 256 bytes.
@@ -80,7 +81,7 @@ impl HeldSegments {
             let position = self.position(serial);
             self.spool.frames[position].note.flow = None;
         }
-        while self.spool.front().is_some_and(|(held, _)| held.flow.is_none()) {
+        while self.spool.front().is_some_and(|(oldest, _)| oldest.flow.is_none()) {
             self.spool.pop();
             self.oldest = self.oldest.wrapping_add(1);
         }
@@ -111,16 +112,16 @@ impl Flow {
         (number, key): (usize, u64),
         since: Instant,
         (layout, first, frame): (Layout, Segment, &F),
-        store: &mut HeldSegments,
+        held: &mut HeldSegments,
     ) -> Option<Self> {
-        let serial = store.add(number, first, frame)?;
+        let serial = held.add(number, first, frame)?;
         let len = i32::from(first.payload_len);
         Some(Self {
             key,
             since,
             layout,
             first,
-            first_headers: store.get(serial).1.start,
+            first_headers: held.get(serial).1.start,
             span: 0..len,
             held_len: len,
             has_end: false,
@@ -134,20 +135,20 @@ impl Flow {
         &mut self,
         number: usize,
         (layout, segment, frame): (Layout, Segment, &F),
-        store: &mut HeldSegments,
+        held: &mut HeldSegments,
     ) -> bool {
         let bytes = self.bytes_of(segment);
         let span = self.span.start.min(bytes.start)..self.span.end.max(bytes.end);
         let fits = layout == self.layout
             && layout.payload + span.len() <= MAX_LEN
-            && headers_match(layout, &store.spool.bytes[self.first_headers..], frame.head())
-            && (self.members.len() > 1 || store.is_intact(self.members[0], layout));
-        let Some(place) = fits.then(|| self.find_gap(&bytes, store)).flatten() else {
+            && headers_match(layout, &held.spool.bytes[self.first_headers..], frame.head())
+            && (self.members.len() > 1 || held.is_intact(self.members[0], layout));
+        let Some(place) = fits.then(|| self.find_gap(&bytes, held)).flatten() else {
             return false;
         };
-        let Some(serial) = store.add(number, segment, frame) else { return false };
-        if !store.is_intact(serial, layout) {
-            store.spool.frames.pop_back();
+        let Some(serial) = held.add(number, segment, frame) else { return false };
+        if !held.is_intact(serial, layout) {
+            held.spool.frames.pop_back();
             return false;
         }
         self.members.insert(place, serial);
@@ -165,13 +166,16 @@ impl Flow {
 
     /// Where `bytes` belong among the members, unless some of them are held already.
     #[inline]
-    fn find_gap(&self, bytes: &Range<i32>, store: &HeldSegments) -> Option<usize> {
+    fn find_gap(&self, bytes: &Range<i32>, held: &HeldSegments) -> Option<usize> {
         if bytes.start >= self.span.end {
             return Some(self.members.len());
         }
-        let held = |serial: &Serial| self.bytes_of(store.get(*serial).0);
-        let place = self.members.partition_point(|member| held(member).end <= bytes.start);
-        self.members.get(place).is_none_or(|next| bytes.end <= held(next).start).then_some(place)
+        let bytes_at = |serial: &Serial| self.bytes_of(held.get(*serial).0);
+        let place = self.members.partition_point(|member| bytes_at(member).end <= bytes.start);
+        self.members
+            .get(place)
+            .is_none_or(|next| bytes.end <= bytes_at(next).start)
+            .then_some(place)
     }
 
     /// Whether waiting would gain nothing. Behind a gap even a push waits, as it would in the guest.
@@ -186,29 +190,29 @@ impl Flow {
     /// Emits all that is held. Frames leave in the order in which their first segments came, so a
     /// segment that stays alone overtakes nothing.
     #[inline]
-    pub(crate) fn release(&self, store: &mut HeldSegments, emit: &mut impl FnMut(Output<'_>)) {
+    pub(crate) fn release(&self, held: &mut HeldSegments, sink: &mut impl Sink) {
         if let [only] = self.members[..] {
-            let (segment, frame) = store.get(only);
-            let (offload, buffer) = (segment.offload(), &store.spool.bytes[..]);
+            let (segment, frame) = held.get(only);
+            let (offload, buffer) = (segment.offload(), &held.spool.bytes[..]);
             let tail = Pieces { buffer, ranges: &[] };
-            emit(Output { offload, head: &buffer[frame], tail, segments: 1 });
-            return store.free(&[only]);
+            sink.deliver(Merged { offload, segments: 1, since: self.since }, &buffer[frame], tail);
+            return held.free(&[only]);
         }
         let mut runs = ArrayVec::<(usize, Run, &[Serial]), MAX_MEMBERS>::new();
         let mut rest = &self.members[..];
         while let [first, later @ ..] = rest {
-            let mut run = Run::new(store.get(*first).0);
-            let joined = later.iter().take_while(|&&next| run.extend(store.get(next).0)).count();
+            let mut run = Run::new(held.get(*first).0);
+            let joined = later.iter().take_while(|&&next| run.extend(held.get(next).0)).count();
             let members;
             (members, rest) = rest.split_at(1 + joined);
-            let arrivals = members.iter().map(|&member| store.position(member));
+            let arrivals = members.iter().map(|&member| held.position(member));
             runs.push((arrivals.min().unwrap_or(0), run, members));
         }
         runs.sort_unstable_by_key(|(arrival, ..)| *arrival);
         for (_, run, members) in &runs {
-            self.emit_run(run, members, store, emit);
+            self.emit_run(run, members, held, sink);
         }
-        store.free(&self.members);
+        held.free(&self.members);
     }
 
     #[inline]
@@ -216,22 +220,26 @@ impl Flow {
         &self,
         run: &Run,
         members: &[Serial],
-        store: &mut HeldSegments,
-        emit: &mut impl FnMut(Output<'_>),
+        held: &mut HeldSegments,
+        sink: &mut impl Sink,
     ) {
         let payload = |member: &Serial| {
-            let (segment, frame) = store.get(*member);
+            let (segment, frame) = held.get(*member);
             frame.start + self.layout.payload..frame.start + segment.end(self.layout)
         };
         let mut ranges = ArrayVec::<_, MAX_MEMBERS>::new();
         ranges.extend(members[1..].iter().map(payload));
-        let mut head = store.get(members[0]).1;
+        let mut head = held.get(members[0]).1;
         if run.count > 1 {
             head.end = payload(&members[0]).end;
         }
-        let offload = run.finish(self.layout, &mut store.spool.bytes[head.clone()]);
-        let buffer = &store.spool.bytes[..];
+        let offload = run.finish(self.layout, &mut held.spool.bytes[head.clone()]);
+        let buffer = &held.spool.bytes[..];
         let tail = Pieces { buffer, ranges: &ranges };
-        emit(Output { offload, head: &buffer[head], tail, segments: run.count });
+        sink.deliver(
+            Merged { offload, segments: run.count, since: self.since },
+            &buffer[head],
+            tail,
+        );
     }
 }

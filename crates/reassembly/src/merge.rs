@@ -5,7 +5,7 @@
 
 use std::num::NonZeroU16;
 
-use gangway_packet::checksum::{INTACT, sum};
+use gangway_packet::checksum::{INTACT, add, sum};
 use gangway_packet::fields::{ipv4, read_u16, tcp};
 use gangway_packet::{Checksum, Gso, GsoKind, IpVersion, Layout, Offload, ethernet};
 
@@ -15,6 +15,8 @@ use crate::FrameSource;
 pub(crate) const MAX_LEN: usize = 65535;
 /// Two VLAN tags. A guest need not understand a large frame with more.
 const MAX_LINK_HEADER_LEN: usize = ethernet::HEADER_LEN + 2 * ethernet::TAG_LEN;
+/// The link header, IPv6 and the longest TCP header.
+pub(crate) const MAX_HEADERS_LEN: usize = MAX_LINK_HEADER_LEN + 40 + 60;
 
 /// The bits that all segments of a frame share: all but the lengths, the checksums, the ID, the
 /// sequence number, CWR and PSH.
@@ -61,10 +63,10 @@ pub(crate) struct Segment {
     pub(crate) sequence: u32,
     pub(crate) payload_len: u16,
     /// Zero in IPv6, which counts as a fixed ID.
-    id: u16,
+    pub(crate) id: u16,
     may_fix_id: bool,
     flags: u8,
-    checksum: Checksum,
+    pub(crate) checksum: Checksum,
 }
 
 impl Segment {
@@ -127,12 +129,28 @@ impl Segment {
         layout.payload + usize::from(self.payload_len)
     }
 
+    #[inline]
+    pub(crate) fn is_unverified(&self) -> bool {
+        self.checksum == Checksum::Unverified
+    }
+
+    #[inline]
+    pub(crate) fn next_sequence(&self) -> u32 {
+        self.sequence.wrapping_add(self.payload_len.into())
+    }
+
     /// `frame` must be the private copy that is merged.
     #[inline]
     pub(crate) fn is_intact(&self, layout: Layout, frame: &[u8]) -> bool {
-        let end = self.end(layout);
-        self.checksum != Checksum::Unverified
-            || sum(layout.pseudo_sum(frame, end), &frame[layout.ip.transport..end]) == INTACT
+        !self.is_unverified()
+            || self.adds_up(layout, frame, sum(0, &frame[layout.payload..self.end(layout)]))
+    }
+
+    /// Whether the checksum is right for a payload with this sum.
+    #[inline(always)]
+    pub(crate) fn adds_up(&self, layout: Layout, head: &[u8], payload_sum: u16) -> bool {
+        let seed = add(layout.pseudo_sum(head, self.end(layout)), payload_sum);
+        sum(seed, &head[layout.ip.transport..layout.payload]) == INTACT
     }
 }
 
@@ -151,19 +169,61 @@ impl Run {
     /// Appends `next` if it continues the run, and returns whether it did.
     #[inline]
     pub(crate) fn extend(&mut self, next: Segment) -> bool {
-        let Self { first, last, count } = *self;
-        // As in Linux's GRO, IDs count up, or all stay the same where DF makes them meaningless.
-        let advances = [last.id, next.id].map(|id| id.wrapping_sub(first.id));
-        let continues = next.sequence == last.sequence.wrapping_add(last.payload_len.into())
-            && last.payload_len == first.payload_len
-            && next.payload_len <= first.payload_len
-            && !last.is_pushed()
-            && !next.has_cwr()
-            && (advances == [count - 1, count] || advances == [0, 0] && first.may_fix_id);
+        let continues = self.is_continued_by(next);
         if continues {
-            (self.last, self.count) = (next, count + 1);
+            self.push(next);
         }
         continues
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_continued_by(&self, next: Segment) -> bool {
+        let Self { first, last, count } = self;
+        // As in Linux's GRO, IDs count up, or all stay the same where DF makes them meaningless.
+        let (before, after) = (last.id.wrapping_sub(first.id), next.id.wrapping_sub(first.id));
+        next.sequence == last.next_sequence()
+            && next.payload_len <= first.payload_len
+            && !self.has_ended()
+            && !next.has_cwr()
+            && (before == count - 1 && after == *count || before | after == 0 && first.may_fix_id)
+    }
+
+    /// `next` must continue the run.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, next: Segment) {
+        self.last = next;
+        self.count += 1;
+    }
+
+    /// Appends `count` segments that are like the last, and follow it.
+    #[inline]
+    pub(crate) fn repeat(&mut self, count: u16, id_step: u16) {
+        let len = u32::from(count) * u32::from(self.last.payload_len);
+        self.last.sequence = self.last.sequence.wrapping_add(len);
+        self.last.id = self.last.id.wrapping_add(count * id_step);
+        self.count += count;
+    }
+
+    /// By how much the IDs count up. After a single segment, that is a guess.
+    #[inline]
+    pub(crate) fn id_step(&self, version: IpVersion) -> u16 {
+        u16::from(version == IpVersion::V4 && (self.count == 1 || self.last.id != self.first.id))
+    }
+
+    /// The last segment is pushed or short, so the sender has no more to add.
+    #[inline(always)]
+    pub(crate) fn has_ended(&self) -> bool {
+        self.last.is_pushed() || self.last.payload_len != self.first.payload_len
+    }
+
+    /// The payload of each segment but the last.
+    #[inline(always)]
+    pub(crate) fn segment_len(&self) -> usize {
+        self.first.payload_len.into()
+    }
+
+    pub(crate) fn next_sequence(&self) -> u32 {
+        self.last.next_sequence()
     }
 
     /// Makes the first segment's headers those of the whole run.

@@ -32,7 +32,7 @@ impl Change {
         Rules {
             enabled: self.enabled.unwrap_or(rules.enabled),
             max_segments: self.max_segments.unwrap_or(rules.max_segments),
-            hold: self.hold.unwrap_or(rules.hold),
+            ..self.hold.map_or(rules, |hold| rules.with_fixed_hold(hold))
         }
     }
 }
@@ -70,7 +70,30 @@ struct Fields {
     /// A request's mask of fields, or an answer's status.
     detail: u16,
     id: u32,
-    rules: [[u8; 8]; 2],
+    /// The rules, and the limits.
+    rules: [Rules; 2],
+}
+
+/// Cut to whole microseconds.
+fn encode_time(time: Duration) -> [u8; 4] {
+    u32::try_from(time.as_micros()).unwrap_or(u32::MAX).to_be_bytes()
+}
+
+fn encode_rules(rules: Rules) -> [u8; 8] {
+    let ([high, low], [a, b, c, d]) = (rules.max_segments.to_be_bytes(), encode_time(rules.hold));
+    [rules.enabled.into(), 0, high, low, a, b, c, d]
+}
+
+/// A sender that knows of no longest hold leaves that zero.
+fn decode_rules([state, _, high, low, hold @ ..]: [u8; 8], longest_hold: [u8; 4]) -> Rules {
+    let [hold, longest_hold] =
+        [hold, longest_hold].map(|time| Duration::from_micros(u32::from_be_bytes(time).into()));
+    Rules {
+        enabled: state != 0,
+        max_segments: u16::from_be_bytes([high, low]),
+        hold,
+        longest_hold: longest_hold.max(hold),
+    }
 }
 
 impl Fields {
@@ -89,19 +112,23 @@ impl Fields {
             kind: bytes[19],
             detail: u16::from_be_bytes(at(&bytes, 20)),
             id: u32::from_be_bytes(at(&bytes, 22)),
-            rules: [at(&bytes, 26), at(&bytes, 34)],
+            rules: [(26, 42), (34, 46)]
+                .map(|(rules, longest)| decode_rules(at(&bytes, rules), at(&bytes, longest))),
         })
     }
 
     fn encode(&self) -> Bytes {
-        let parts: [&[u8]; 7] = [
+        let rules = self.rules.map(encode_rules);
+        let longest_holds = self.rules.map(|rules| encode_time(rules.longest_hold));
+        let parts: [&[u8]; 8] = [
             self.addresses.as_flattened(),
             &ETHER_TYPE.to_be_bytes(),
             &MAGIC,
             &[self.version, self.kind],
             &self.detail.to_be_bytes(),
             &self.id.to_be_bytes(),
-            self.rules.as_flattened(),
+            rules.as_flattened(),
+            longest_holds.as_flattened(),
         ];
         let mut bytes = parts.into_iter().flatten().copied();
         std::array::from_fn(|_| bytes.next().unwrap_or(0))
@@ -113,15 +140,15 @@ impl Request {
         let detail = u16::from(change.enabled.is_some())
             | u16::from(change.max_segments.is_some()) << 1
             | u16::from(change.hold.is_some()) << 2;
-        let blank = [0; 8];
-        let rules = [change.apply(Rules::from_bytes(blank)).to_bytes(), blank];
+        let blank = decode_rules([0; 8], [0; 4]);
+        let rules = [change.apply(blank), blank];
         let addresses = [NEAREST_BRIDGE, sender];
         Fields { addresses, version: VERSION, kind: REQUEST, detail, id, rules }.encode()
     }
 
     pub fn parse(frame: &[u8]) -> Option<Self> {
         let fields = Fields::parse(frame).filter(|fields| fields.kind == REQUEST)?;
-        let (rules, mask) = (Rules::from_bytes(fields.rules[0]), fields.detail);
+        let (rules, mask) = (fields.rules[0], fields.detail);
         let change = (fields.version == VERSION && mask < 8).then(|| Change {
             enabled: (mask & 1 != 0).then_some(rules.enabled),
             max_segments: (mask & 2 != 0).then_some(rules.max_segments),
@@ -133,7 +160,7 @@ impl Request {
 
 impl Answer {
     pub fn encode(self, to: [u8; 6]) -> Bytes {
-        let rules = [self.rules, self.limits].map(Rules::to_bytes);
+        let rules = [self.rules, self.limits];
         let (addresses, detail) = ([to, DAEMON], self.status as u16);
         Fields { addresses, version: VERSION, kind: ANSWER, detail, id: self.id, rules }.encode()
     }
@@ -145,7 +172,7 @@ impl Answer {
             (VERSION, 1) => Status::BeyondLimits,
             _ => Status::NotUnderstood,
         };
-        let [rules, limits] = fields.rules.map(Rules::from_bytes);
+        let [rules, limits] = fields.rules;
         Some(Self { id: fields.id, status, rules, limits })
     }
 }

@@ -57,6 +57,8 @@ pub struct Virtqueue {
     pub(crate) status: Arc<DeviceStatus>,
     pub(crate) moderator: Moderator,
     pub(crate) broken: bool,
+    /// The entries that have been published since the last interrupt, if there was one.
+    pub(crate) since_interrupt: Option<u32>,
 }
 
 impl Virtqueue {
@@ -96,6 +98,7 @@ impl Virtqueue {
     pub fn publish(&mut self, now: Instant) {
         let entries = self.ring.publish();
         if entries > 0 {
+            self.since_interrupt = self.since_interrupt.map(|count| count.saturating_add(entries));
             self.moderator.count(now, entries, self.status.interrupt_delay.get());
         }
         if self.moderator.is_holding() {
@@ -108,6 +111,14 @@ impl Virtqueue {
     #[inline]
     pub fn interrupt_due(&self) -> Option<Instant> {
         self.moderator.deadline()
+    }
+
+    /// Whether the driver is still at work on an interrupt. One that has gone a whole lap of the ring
+    /// without asking for the next may be polling, and so gives no sign.
+    pub fn is_driver_behind(&self) -> bool {
+        self.since_interrupt.is_some_and(|entries| entries < self.ring.size())
+            && !self.moderator.is_holding()
+            && !self.ring.awaits_next()
     }
 
     fn interrupt_or_hold(&mut self, now: Instant, entries: u32) {
@@ -132,7 +143,8 @@ impl Virtqueue {
         }
     }
 
-    fn interrupt(&self) {
+    fn interrupt(&mut self) {
+        self.since_interrupt = Some(0);
         if let Some(call) = &self.call {
             self.status.interrupts.add(1);
             call.signal();

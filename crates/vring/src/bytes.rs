@@ -7,12 +7,17 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use arrayvec::ArrayVec;
 use libc::iovec;
 
 use crate::GuestMemory;
 use crate::prefetch::{self, CACHE_LINE};
+use crate::summing::Sum;
 
 pub(crate) const NO_BYTES: iovec = iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+
+/// The buffers of one system call. Linux puts 64 KiB in no more than 44.
+type Pieces = ArrayVec<iovec, 64>;
 
 /// A run of bytes in guest memory. Reading, writing and skipping use it up from the front, and
 /// stop short at its end.
@@ -49,7 +54,7 @@ impl<'a> GuestBytes<'a> {
     }
 
     /// Takes the next contiguous piece, of 1 to `limit` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_piece(&mut self, limit: usize) -> Option<iovec> {
         let limit = limit.min(self.len);
         if limit == 0 {
@@ -87,10 +92,17 @@ impl<'a> GuestBytes<'a> {
         self.consume(count, |_, _, _| ());
     }
 
+    /// Leaves only the first `count` bytes.
+    #[inline(always)]
+    #[must_use]
+    pub fn truncated(self, count: usize) -> Self {
+        Self { len: count.min(self.len), ..self }
+    }
+
     /// Takes the first `count` bytes as a run of their own.
     #[inline]
     pub fn split_front(&mut self, count: usize) -> Self {
-        let front = Self { len: count.min(self.len), ..*self };
+        let front = self.truncated(count);
         self.skip(count);
         front
     }
@@ -141,22 +153,75 @@ impl<'a> GuestBytes<'a> {
         });
     }
 
+    /// Like `write`, and returns the Internet checksum's sum of what it wrote.
+    #[inline(always)]
+    pub fn write_and_sum(&mut self, private: &[u8]) -> u16 {
+        let mut sum = Sum::default();
+        self.consume(private.len(), |at, guest, len| {
+            // SAFETY: the piece is mapped, and `consume` keeps `at + len` within `private`.
+            unsafe { sum.add(at, private.as_ptr().add(at), guest, len) }
+        });
+        sum.finish()
+    }
+
+    /// Like `copy_from`, and returns the Internet checksum's sum of what it wrote.
+    #[inline(always)]
+    pub fn copy_and_sum(&mut self, mut source: GuestBytes<'_>) -> u16 {
+        let (mut sum, mut done) = (Sum::default(), 0);
+        while let Some(mut from) = source.next_piece(usize::MAX) {
+            while let Some(to) = self.next_piece(from.iov_len) {
+                // SAFETY: both pieces are mapped, and `to` is no longer than `from`.
+                unsafe { sum.add(done, from.iov_base.cast(), to.iov_base.cast(), to.iov_len) }
+                advance(&mut from, to.iov_len);
+                done += to.iov_len;
+            }
+        }
+        sum.finish()
+    }
+
+    /// Reads one packet from `fd`: its start into `prefix`, then into these bytes, and any rest into
+    /// `suffix`. `None`, and nothing is read, if these bytes are too scattered for that.
+    #[inline]
+    pub fn receive_between(
+        self,
+        prefix: &mut [u8],
+        suffix: &mut [u8],
+        fd: BorrowedFd<'_>,
+    ) -> Option<io::Result<usize>> {
+        let piece =
+            |bytes: &mut [u8]| iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        let mut pieces = Pieces::new();
+        pieces.push(piece(prefix));
+        self.list(&mut pieces)?;
+        pieces.try_push(piece(suffix)).ok()?;
+        // SAFETY: each entry points into `prefix`, `suffix` or mapped memory.
+        let read = unsafe { libc::readv(fd.as_raw_fd(), pieces.as_ptr(), pieces.len() as _) };
+        Some(usize::try_from(read).map_err(|_| io::Error::last_os_error()))
+    }
+
+    /// Adds these bytes behind a prefix. `None` if there are too many pieces.
+    #[inline(always)]
+    fn list(mut self, pieces: &mut Pieces) -> Option<()> {
+        while let Some(piece) = self.next_piece(usize::MAX) {
+            // Neighbours go as one, since the kernel checks and sets up a copy for each.
+            match pieces[1..].last_mut() {
+                Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == piece.iov_base => {
+                    last.iov_len += piece.iov_len
+                }
+                _ => pieces.try_push(piece).ok()?,
+            }
+        }
+        Some(())
+    }
+
     /// Writes `prefix` and then these bytes to `fd`, in one system call. `None` if they are too
     /// scattered for that.
-    pub fn send_after(mut self, prefix: &[u8], fd: BorrowedFd<'_>) -> Option<io::Result<usize>> {
-        /// Several times what Linux puts in one packet.
-        const MAX_PIECES: usize = 64;
-
-        let mut pieces = [NO_BYTES; MAX_PIECES];
-        pieces[0] = iovec { iov_base: prefix.as_ptr().cast_mut().cast(), iov_len: prefix.len() };
-        let mut count = 1;
-        while let Some(piece) = self.next_piece(usize::MAX) {
-            *pieces.get_mut(count)? = piece;
-            count += 1;
-        }
-        // SAFETY: the first `count` entries point into `prefix` or mapped memory, which the kernel
-        // only reads.
-        let sent = unsafe { libc::writev(fd.as_raw_fd(), pieces.as_ptr(), count as libc::c_int) };
+    pub fn send_after(self, prefix: &[u8], fd: BorrowedFd<'_>) -> Option<io::Result<usize>> {
+        let mut pieces = Pieces::new();
+        pieces.push(iovec { iov_base: prefix.as_ptr().cast_mut().cast(), iov_len: prefix.len() });
+        self.list(&mut pieces)?;
+        // SAFETY: each entry points into `prefix` or mapped memory, which the kernel only reads.
+        let sent = unsafe { libc::writev(fd.as_raw_fd(), pieces.as_ptr(), pieces.len() as _) };
         Some(usize::try_from(sent).map_err(|_| io::Error::last_os_error()))
     }
 

@@ -18,6 +18,7 @@ mod packed;
 mod prefetch;
 mod queue;
 mod split;
+mod summing;
 mod truncation;
 mod walk;
 mod window;

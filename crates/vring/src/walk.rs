@@ -46,6 +46,27 @@ impl Walker {
         Self { memory, segments: Vec::new(), recent: Span::EMPTY, features }
     }
 
+    /// Like `walk`, for a chain of one buffer in the same region as the last. `None` for any other.
+    #[inline(always)]
+    pub(crate) fn walk_plain(&mut self, id: u16, only: Descriptor) -> Option<Walked> {
+        if only.has(VRING_DESC_F_NEXT | VRING_DESC_F_INDIRECT) {
+            return None;
+        }
+        let host = self.recent.resolve(only.address, only.len.into())?;
+        let start = self.segments.len() as u32;
+        self.segments.push(iovec { iov_base: host.cast(), iov_len: only.len as usize });
+        let is_readable = u32::from(!only.has(VRING_DESC_F_WRITE));
+        let readable_len = is_readable * only.len;
+        Some(Walked {
+            head: Head { id, ring_entries: 1 },
+            start,
+            writable_start: start + is_readable,
+            end: start + 1,
+            readable_len,
+            writable_len: only.len - readable_len,
+        })
+    }
+
     /// Appends a chain's buffers to `segments`, or nothing if it is malformed. The chain starts with
     /// `first`, goes on by `next`, and may take up `ring_entries` of the ring.
     #[inline(always)]

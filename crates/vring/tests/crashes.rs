@@ -133,10 +133,7 @@ impl Driver {
                 match self.kind {
                     Kind::Disk => accepted.push((queue.accept().unwrap(), serial)),
                     Kind::Sender => queue.complete_read(random.usize(1..4)),
-                    Kind::Receiver => {
-                        let (head, _) = queue.take().unwrap();
-                        queue.complete(head, length_for(serial));
-                    }
+                    Kind::Receiver => queue.complete_written(1, length_for(serial)),
                 }
             }
             if !accepted.is_empty() && random.bool() {

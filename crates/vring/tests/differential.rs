@@ -146,8 +146,7 @@ impl Twins {
             }
         }
         assert!(ours.readable.is_empty() && ours.writable.is_empty());
-        let (taken, written) = self.ours.take().unwrap();
-        self.ours.complete(taken, written);
+        self.ours.complete_written(1, u32::MAX);
         let their_written =
             buffers.iter().filter(|buffer| buffer.is_write_only()).map(Descriptor::len).sum();
         self.theirs.add_used(&self.their_memory, head, their_written).unwrap();
@@ -354,6 +353,6 @@ fn suppressed_kicks_stay_suppressed_over_many_laps() {
             "the driver would kick at {old}"
         );
         assert_eq!(twins.ours.fill(256), Ok(256));
-        while twins.ours.take().is_some() {}
+        twins.ours.complete_read(256);
     }
 }

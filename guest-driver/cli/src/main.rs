@@ -32,7 +32,7 @@ struct Coalesce {
     /// The most segments in a frame
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(i64::from(Rules::MIN_SEGMENTS)..))]
     segments: Option<u16>,
-    /// How long a segment may wait for the next, like 20us
+    /// The longest that any segment may wait for the next, like 20us
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     hold: Option<Duration>,
 }
@@ -61,9 +61,19 @@ fn coalesce(arguments: &Coalesce) -> anyhow::Result<()> {
         hold: arguments.hold,
     };
     let Answer { status, rules, limits, .. } = ask(&Link::open(&arguments.interface)?, change)?;
+    let streams = match rules.longest_hold > rules.hold {
+        true => format!(
+            "streams: held up to {}us, or {}us while this guest is behind\n",
+            rules.longest_hold.min(Rules::STREAM_HOLD).as_micros(),
+            rules.longest_hold.as_micros()
+        ),
+        false => String::new(),
+    };
     let [rules, limits] = [rules, limits].map(describe);
     match status {
-        Status::Done => Ok(write!(std::io::stdout(), "rules:  {rules}\nlimits: {limits}\n")?),
+        Status::Done => {
+            Ok(write!(std::io::stdout(), "rules:  {rules}\nlimits: {limits}\n{streams}")?)
+        }
         Status::BeyondLimits => bail!("nothing changed, because the host's limits are: {limits}"),
         Status::NotUnderstood => bail!("the host's gangway does not know this request"),
     }

@@ -15,6 +15,7 @@ pub mod nic;
 mod process;
 mod qemu;
 mod stock;
+pub mod tap;
 mod testpmd;
 
 pub use boot_disk::{Firmware, make_boot_disk};

@@ -30,10 +30,11 @@ impl NetSpec {
             .unwrap_or(DEFAULT_QUEUE_PAIRS);
         let port = PortOptions { mac: fields.take("mac")?, ..take_port(fields)? };
         let has_receive_offloads = fields.take_with("guest-offloads", on_off)?.unwrap_or(true);
-        let rules = take_rules(fields)?;
-        let max_hold = fields
-            .take_with("coalesce-max-hold", duration_in(rules.hold..=Rules::MAX_HOLD))?
-            .unwrap_or(rules.hold);
+        let mut rules = take_rules(fields)?;
+        let max_hold =
+            fields.take_with("coalesce-max-hold", duration_in(rules.hold..=Rules::MAX_HOLD))?;
+        rules.longest_hold = rules.longest_hold.min(max_hold.unwrap_or(Rules::MAX_HOLD));
+        let max_hold = max_hold.unwrap_or(rules.hold);
         fields.finish()?;
         let endpoint = endpoint?;
         let guest = GuestOptions {
@@ -54,9 +55,9 @@ fn take_rules(fields: &mut Fields) -> Result<Rules, String> {
         max_segments: fields
             .take_with("coalesce-segments", number_in(Rules::MIN_SEGMENTS..=Rules::MAX_SEGMENTS))?
             .unwrap_or(default.max_segments),
-        hold: fields
+        ..fields
             .take_with("coalesce-hold", duration_in(Duration::ZERO..=Rules::MAX_HOLD))?
-            .unwrap_or(default.hold),
+            .map_or(default, |hold| default.with_fixed_hold(hold))
     })
 }
 

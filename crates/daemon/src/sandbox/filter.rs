@@ -14,7 +14,7 @@ use super::Needs;
 #[rustfmt::skip]
 const FREE: &[c_long] = &[
     // The data path
-    SYS_io_uring_enter, SYS_io_submit, SYS_io_getevents, SYS_read, SYS_write, SYS_writev,
+    SYS_io_uring_enter, SYS_io_submit, SYS_io_getevents, SYS_read, SYS_readv, SYS_write, SYS_writev,
     SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_fallocate, SYS_fdatasync,
     // Sockets
     SYS_accept4, SYS_bind, SYS_listen, SYS_connect, SYS_shutdown, SYS_getsockopt, SYS_recvmsg,
@@ -66,6 +66,7 @@ pub(super) fn compile(needs: Needs) -> Result<BpfProgram, BackendError> {
             TUNSETQUEUE,
             TUNSETOFFLOAD,
             TUNSETVNETHDRSZ,
+            TUNSETTXFILTER,
             TUNSETOWNER,
             TUNSETPERSIST,
         ]);

@@ -12,7 +12,7 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_ANNOUNCE, VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF,
 };
 
-use super::port::{Forwarders, PortControl};
+use super::port::{Forwarders, Kind, PortControl};
 use super::rarp;
 use super::switches::Switches;
 use crate::counters::Tally;
@@ -46,8 +46,9 @@ impl NetDevice {
         let state =
             Arc::new(RxState::new(options, switches.next_first_forwarder(), forwarders.len()));
         let receiver = |forwarder| Egress::Guest(Receiver::new(Arc::clone(&state), forwarder));
-        let port =
-            switches.add_port(DeviceStatus::new(name), port, (0..forwarders.len()).map(receiver));
+        let (egresses, kind) =
+            ((0..forwarders.len()).map(receiver), Kind::Guest(Arc::clone(&state)));
+        let port = switches.add_port(DeviceStatus::new(name), port, egresses, |_| kind).info;
         let (transmitters, receivers) = Default::default();
         let mut device = Self {
             port,
@@ -65,7 +66,11 @@ impl NetDevice {
     }
 
     pub fn control(&self) -> PortControl {
-        PortControl::new(Arc::clone(&self.port), Some(Arc::clone(&self.state)), &self.forwarders)
+        PortControl {
+            info: Arc::clone(&self.port),
+            kind: Kind::Guest(Arc::clone(&self.state)),
+            forwarders: Arc::clone(&self.forwarders),
+        }
     }
 
     fn attach_transmitter(&mut self, queue: Virtqueue, negotiated: Features) {

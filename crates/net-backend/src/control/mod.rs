@@ -4,6 +4,7 @@ mod device;
 mod port;
 mod rarp;
 mod switches;
+mod tap;
 mod uplink;
 
 pub use device::NetDevice;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use gangway_poll::TaskHandle;
 use gangway_session::DeviceStatus;
 
+use super::tap::TapControl;
 use crate::counters::NetCounters;
 use crate::egress::RxState;
 use crate::forward::{Egress, Forwarder, Observer, Port};
@@ -14,21 +15,20 @@ use crate::options::{GuestOptions, PortInfo, PortOptions};
 pub(crate) type Forwarders = Arc<[TaskHandle<Forwarder>]>;
 
 #[derive(Clone)]
+pub(super) enum Kind {
+    Guest(Arc<RxState>),
+    Tap(Arc<TapControl>),
+    Nic,
+}
+
+#[derive(Clone)]
 pub struct PortControl {
-    pub(crate) info: Arc<PortInfo>,
-    guest: Option<Arc<RxState>>,
-    forwarders: Forwarders,
+    pub(super) info: Arc<PortInfo>,
+    pub(super) kind: Kind,
+    pub(super) forwarders: Forwarders,
 }
 
 impl PortControl {
-    pub(crate) fn new(
-        info: Arc<PortInfo>,
-        guest: Option<Arc<RxState>>,
-        forwarders: &Forwarders,
-    ) -> Self {
-        Self { info, guest, forwarders: Arc::clone(forwarders) }
-    }
-
     pub fn status(&self) -> &Arc<DeviceStatus> {
         &self.info.status
     }
@@ -45,7 +45,9 @@ impl PortControl {
 
     /// Takes over the coalescing rules. If they differ, the guest's own are dropped.
     pub fn set_rules(&self, options: &GuestOptions) {
-        self.guest.iter().for_each(|guest| guest.set_limits(options));
+        if let Kind::Guest(guest) = &self.kind {
+            guest.set_limits(options);
+        }
     }
 
     /// Returns a key for [`stop_observing`](Self::stop_observing). The observer is also dropped
@@ -53,12 +55,21 @@ impl PortControl {
     pub fn observe(&self, observer: Observer) -> u64 {
         static KEYS: AtomicU64 = AtomicU64::new(0);
         let key = KEYS.fetch_add(1, Relaxed);
+        self.tap().into_iter().for_each(TapControl::add_observer);
         self.change(move |port| port.observers.push((key, Arc::clone(&observer))));
         key
     }
 
     pub fn stop_observing(&self, key: u64) {
         self.change(move |port| port.observers.retain(|(other, _)| *other != key));
+        self.tap().into_iter().for_each(TapControl::remove_observer);
+    }
+
+    pub(super) fn tap(&self) -> Option<&TapControl> {
+        match &self.kind {
+            Kind::Tap(tap) => Some(tap),
+            Kind::Guest(_) | Kind::Nic => None,
+        }
     }
 
     fn change(&self, change: impl Fn(&mut Port) + Clone + Send + 'static) {

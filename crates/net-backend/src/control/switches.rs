@@ -6,15 +6,16 @@ use std::sync::Arc;
 use gangway_poll::{Pool, Throttle};
 use gangway_session::DeviceStatus;
 
-use super::port::{Forwarders, PortControl};
+use super::port::{Forwarders, Kind, PortControl};
 use crate::forward::{Egress, Forwarder, Mailboxes, Port};
+use crate::ingress::SoleTaker;
 use crate::options::{PortInfo, PortOptions};
 
 /// All switches of a daemon. Each comes to be with its first port.
 pub struct Switches {
     pub(crate) forwarders: Forwarders,
     /// By number, with gaps.
-    ports: Vec<Option<Arc<PortInfo>>>,
+    ports: Vec<Option<PortControl>>,
     guests_so_far: usize,
 }
 
@@ -35,20 +36,21 @@ impl Switches {
     }
 
     fn switch_number(&self, name: &str) -> usize {
-        let ports = || self.ports.iter().flatten();
+        let ports = || self.ports.iter().flatten().map(|port| &port.info);
         let unused =
             || (0..self.ports.len()).find(|&number| ports().all(|port| port.switch != number));
         let existing = ports().find(|port| port.options.switch == name).map(|port| port.switch);
         existing.or_else(unused).unwrap_or(self.ports.len())
     }
 
-    /// `egresses` has one way out for each forwarder.
-    pub(crate) fn add_port(
+    /// `egresses` has one way out for each forwarder. `start` runs once they all know the port.
+    pub(super) fn add_port(
         &mut self,
         status: DeviceStatus,
         options: PortOptions,
         egresses: impl IntoIterator<Item = Egress>,
-    ) -> Arc<PortInfo> {
+        start: impl FnOnce(&Arc<PortInfo>) -> Kind,
+    ) -> PortControl {
         let number = self.ports.iter().position(Option::is_none).unwrap_or(self.ports.len());
         let info = Arc::new(PortInfo {
             number,
@@ -60,19 +62,47 @@ impl Switches {
             status: Arc::new(status),
             counters: Arc::default(),
         });
-        self.ports.resize(self.ports.len().max(number + 1), None);
-        self.ports[number] = Some(Arc::clone(&info));
+        self.withdraw_sole_taker(info.switch);
         // In this order, since a forwarder may pass an uplink's frames on to an earlier one.
         for (forwarder, egress) in self.forwarders.iter().zip(egresses) {
             let port = Port::new(Arc::clone(&info), egress);
             forwarder.call(|forwarder, _| forwarder.add_port(port));
         }
-        info
+        let port =
+            PortControl { kind: start(&info), info, forwarders: Arc::clone(&self.forwarders) };
+        self.ports.resize(self.ports.len().max(number + 1), None);
+        self.ports[number] = Some(port.clone());
+        self.appoint_sole_taker(port.info.switch);
+        port
+    }
+
+    fn members(&self, switch: usize) -> impl Iterator<Item = &PortControl> {
+        self.ports.iter().flatten().filter(move |port| port.info.switch == switch)
+    }
+
+    /// Call it before the switch's ports change.
+    fn withdraw_sole_taker(&self, switch: usize) {
+        self.members(switch).filter_map(PortControl::tap).for_each(|tap| tap.set_sole_taker(None));
+    }
+
+    /// For a switch of one TAP and one guest. With a VLAN on either, frames change on their way, and
+    /// some are not the guest's to see.
+    fn appoint_sole_taker(&self, switch: usize) {
+        let [first, second] = self.members(switch).collect::<Vec<_>>()[..] else { return };
+        for (uplink, guest) in [(first, second), (second, first)] {
+            if let (Kind::Tap(tap), Kind::Guest(_)) = (&uplink.kind, &guest.kind)
+                && uplink.info.options.vlan.or(guest.info.options.vlan).is_none()
+            {
+                let (port, mac) = (guest.info.number, guest.info.options.mac);
+                tap.set_sole_taker(Some(SoleTaker { port, mac }));
+            }
+        }
     }
 
     /// The port's queues must have stopped.
     pub fn remove_port(&mut self, port: &PortControl) {
         let number = port.info.number;
+        self.withdraw_sole_taker(port.info.switch);
         for forwarder in self.forwarders.iter() {
             forwarder.call(move |forwarder, _| forwarder.remove_port(number));
         }
@@ -82,5 +112,6 @@ impl Switches {
             forwarder.call(|forwarder, cx| forwarder.clear_mailboxes(cx.now));
         }
         self.ports[number] = None;
+        self.appoint_sole_taker(port.info.switch);
     }
 }

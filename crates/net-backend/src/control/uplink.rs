@@ -1,22 +1,26 @@
 //! Ports that lead to the host or to a NIC.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use gangway_poll::TaskHandle;
 use gangway_session::DeviceStatus;
 
-use super::port::PortControl;
+use super::port::{Kind, PortControl};
 use super::switches::Switches;
+use super::tap::TapControl;
 use crate::egress::{TapWriter, XdpSockets};
 use crate::forward::Egress;
-use crate::ingress::{Reader, Stopper, TapReader, XdpReader};
+use crate::ingress::{Reader, TapReader, XdpReader};
 use crate::options::{PortInfo, PortOptions};
 use crate::sys::{Nic, TapError, XdpError, tap};
 
 /// Keep it for as long as the uplink is to work.
 pub struct Uplink {
     pub port: PortControl,
-    readers: Vec<Stopper>,
+    /// Those of a TAP are with its port.
+    nic_readers: Vec<TaskHandle<Reader<XdpReader>>>,
     _nic: Option<Nic>,
 }
 
@@ -32,12 +36,17 @@ impl Uplink {
     ) -> Result<Self, TapError> {
         let tap = tap::open(interface, switches.forwarders.len(), keep)?;
         let writers = tap.writers.into_iter().map(|file| TapWriter::new(file, tap.capabilities));
-        let port = add_port(name, options, writers.map(Egress::Tap), switches);
-        let start = |(forwarder, file)| {
-            Reader::start(TapReader::new(Arc::clone(&file)), file, forwarder, &port)
+        let forwarders = Arc::clone(&switches.forwarders);
+        let start = |port: &Arc<PortInfo>| {
+            let read = |(forwarder, file): (_, &Arc<File>)| {
+                Reader::start(TapReader::new(Arc::clone(file)), Arc::clone(file), forwarder, port)
+            };
+            let readers = forwarders.iter().zip(&tap.readers).map(read).collect();
+            let (file, status) = (Arc::clone(&tap.readers[0]), Arc::clone(&port.status));
+            Kind::Tap(Arc::new(TapControl::new(file, readers, status)))
         };
-        let readers = switches.forwarders.iter().zip(tap.readers).map(start).collect();
-        Ok(Self { port: PortControl::new(port, None, &switches.forwarders), readers, _nic: None })
+        let port = switches.add_port(connected(name), options, writers.map(Egress::Tap), start);
+        Ok(Self { port, nic_readers: Vec::new(), _nic: None })
     }
 
     /// Takes over all receive queues of the NIC `interface`, and spreads them over the pollers.
@@ -62,32 +71,24 @@ impl Uplink {
                 other => Egress::Elsewhere(other),
             }
         });
-        let port = add_port(name, options, egresses, switches);
+        let port = switches.add_port(connected(name), options, egresses, |_| Kind::Nic);
         let start = |(queue, file)| {
-            let wire = XdpReader { port: port.number, position: queue / forwarder_count };
-            Reader::start(wire, file, &switches.forwarders[queue % forwarder_count], &port)
+            let wire = XdpReader { port: port.info.number, position: queue / forwarder_count };
+            Reader::start(wire, file, &switches.forwarders[queue % forwarder_count], &port.info)
         };
-        let readers = files.into_iter().enumerate().map(start).collect();
-        Ok(Self {
-            port: PortControl::new(port, None, &switches.forwarders),
-            readers,
-            _nic: Some(nic),
-        })
+        let nic_readers = files.into_iter().enumerate().map(start).collect();
+        Ok(Self { port, nic_readers, _nic: Some(nic) })
     }
 
     pub fn remove(self, switches: &mut Switches) {
-        self.readers.into_iter().for_each(|stop| stop());
+        self.port.tap().into_iter().for_each(TapControl::stop);
+        self.nic_readers.into_iter().for_each(|reader| drop(reader.detach()));
         switches.remove_port(&self.port);
     }
 }
 
-fn add_port(
-    name: String,
-    options: PortOptions,
-    egresses: impl Iterator<Item = Egress>,
-    switches: &mut Switches,
-) -> Arc<PortInfo> {
+fn connected(name: String) -> DeviceStatus {
     let status = DeviceStatus::new(name);
     status.connected.store(true, Relaxed);
-    switches.add_port(status, options, egresses)
+    status
 }

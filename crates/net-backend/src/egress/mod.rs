@@ -6,7 +6,7 @@ mod need;
 mod tap;
 mod xdp;
 
-pub(crate) use guest::{Receiver, RxQueue, RxState, Target};
+pub(crate) use guest::{Landing, Receiver, RxQueue, RxState, Target};
 pub(crate) use need::Need;
 pub(crate) use tap::TapWriter;
 pub(crate) use xdp::XdpSockets;

@@ -65,7 +65,7 @@ fn write_frame(file: &File, joined: &mut [u8], frame: &Frame<'_>) -> Result<usiz
                 return sent.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::INVAL));
             }
         }
-        Tail::Private(_) => {}
+        Tail::Private(_) | Tail::InPlace(_) => {}
     }
     let whole = &mut joined[..HEADER_LEN + frame.len];
     frame.copy_out(&mut whole[HEADER_LEN..]);

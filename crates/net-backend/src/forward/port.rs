@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use gangway_reassembly::FrameSource;
-use gangway_vring::Queue;
 
 use super::mailboxes::{Mailboxes, Note};
 use crate::counters::Tally;
@@ -80,14 +79,11 @@ impl Port {
         self.tally.rx_dropped_busy += u64::from(!mailboxes.send(forwarder, note, frame));
     }
 
-    /// The guest's ring that would get any frame with no offloads as it is, and at once.
+    /// The guest that would get any frame at once, with no limit or observer in between.
     #[inline(always)]
-    pub(crate) fn open_ring(&mut self) -> Option<&mut Queue> {
+    pub(crate) fn open_receiver(&mut self) -> Option<(&mut Receiver, &mut Tally)> {
         let is_plain = !self.info.rx_limits.is_on() && !self.is_observed();
-        match &mut self.egress {
-            Egress::Guest(receiver) if is_plain => receiver.open_ring(),
-            _ => None,
-        }
+        self.receiver().filter(|_| is_plain)
     }
 
     /// Hands over a frame that has been steered to a queue on this poller.
@@ -118,6 +114,7 @@ impl Port {
         need
     }
 
+    #[inline(always)]
     pub(crate) fn receiver(&mut self) -> Option<(&mut Receiver, &mut Tally)> {
         match &mut self.egress {
             Egress::Guest(receiver) => Some((receiver, &mut self.tally)),

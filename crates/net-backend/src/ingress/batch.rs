@@ -6,11 +6,12 @@ use std::time::Instant;
 use gangway_packet::Offload;
 use gangway_packet::ethernet;
 use gangway_poll::{Context, Pause, TaskId};
-use gangway_switch::{Exit, Refusal, Tagging};
+use gangway_switch::{Exit, Refusal, Route, Tagging};
 use gangway_vring::Window;
 
-use super::express;
+use super::express::Run;
 use crate::counters::Tally;
+use crate::egress::{Landing, Receiver};
 use crate::forward::{Forwarder, Note, Ticket};
 use crate::frame::Frame;
 use crate::options::PortInfo;
@@ -70,7 +71,7 @@ impl Sender {
 pub(crate) struct Ingress<'a> {
     sender: &'a mut Sender,
     pub(crate) forwarder: &'a mut Forwarder,
-    now: Instant,
+    pub(super) now: Instant,
     /// The Ethernet header of a frame of this batch that went unchanged to one port, and that port.
     shortcut: Option<([u8; ethernet::HEADER_LEN], usize)>,
     segments: usize,
@@ -98,10 +99,50 @@ impl Ingress<'_> {
             }
             _ => self.switch(frame),
         }
-        if self.is_watched && self.sender.pause.is_on() {
-            return false;
+        self.may_go_on()
+    }
+
+    #[inline(always)]
+    pub(super) fn may_go_on(&self) -> bool {
+        let is_paused = self.is_watched && self.sender.pause.is_on();
+        !is_paused && self.segments < TURN_SEGMENTS && self.forwarder.mailboxes.crowded.is_none()
+    }
+
+    /// The guest behind the port `to`, if nothing needs a frame's bytes on their way there.
+    #[inline(always)]
+    pub(super) fn open_receiver(&mut self, to: usize) -> Option<(&mut Receiver, &mut Tally)> {
+        self.forwarder.port(to).open_receiver().filter(|_| !self.is_watched)
+    }
+
+    /// Forwards a frame that has landed in the buffers of the port `to`, if it belongs there as it
+    /// is. Otherwise nothing is counted, and the caller must `take` a copy.
+    #[inline]
+    pub(super) fn take_landed(&mut self, to: usize, landing: Landing, frame: &Frame<'_>) -> bool {
+        let is_accepted = self.leads_to(to, frame)
+            && (self.forwarder.port(to).receiver())
+                .is_some_and(|(receiver, tally)| receiver.accept(landing, frame, tally));
+        if is_accepted {
+            self.count(frame);
+            self.segments += frame.segments();
         }
-        self.segments < TURN_SEGMENTS && self.forwarder.mailboxes.crowded.is_none()
+        is_accepted
+    }
+
+    /// Whether the frame goes unchanged to this port, and to no other.
+    #[inline]
+    fn leads_to(&mut self, port: usize, frame: &Frame<'_>) -> bool {
+        if let Some((header, to)) = &self.shortcut
+            && frame.ethernet_header() == Some(header)
+        {
+            return *to == port;
+        }
+        let Ok(mut route) = self.route(frame) else { return false };
+        let exits = [(); 2].map(|()| self.next_exit(&mut route));
+        let is_only_exit = exits == [Some(Exit { port, tagging: Tagging::Keep }), None];
+        if is_only_exit && !route.is_tagged {
+            self.shortcut = frame.ethernet_header().map(|header| (*header, port));
+        }
+        is_only_exit
     }
 
     #[inline(never)]
@@ -114,22 +155,18 @@ impl Ingress<'_> {
         self.sender.pause = Pause::new(&port.info.tx_limits, self.now);
     }
 
-    /// Forwards the plain frames from the chain `first` on that can go the way of the last, if that
-    /// leads straight into a guest's ring. Returns how many.
+    /// Forwards the frames from the chain `first` on that can go the way of the last, if that leads
+    /// straight into a guest's ring. Returns how many.
     #[inline(always)]
-    pub(crate) fn take_run(&mut self, window: &Window, first: usize) -> usize {
-        let Some((header, to)) = self.shortcut.filter(|_| !self.is_watched) else {
-            return 0;
-        };
-        let port = self.forwarder.port(to);
-        let Some(ring) = port.open_ring().filter(|_| first < window.len()) else { return 0 };
-        let (frames, bytes) = express::forward(header, (window, first), ring);
-        port.tally.rx_frames += frames as u64;
-        port.tally.rx_bytes += bytes as u64;
-        self.tally.tx_frames += frames as u64;
-        self.tally.tx_bytes += bytes as u64;
-        self.segments += frames;
-        frames
+    pub(super) fn take_run(&mut self, window: &Window, first: usize, has_offload: bool) -> usize {
+        let Some((link, to)) = self.shortcut.filter(|_| first < window.len()) else { return 0 };
+        let now = self.now;
+        let Some((receiver, tally)) = self.open_receiver(to) else { return 0 };
+        let moved = Run { link, has_offload, window, first }.forward(receiver, now, tally);
+        self.tally.tx_frames += moved.frames as u64;
+        self.tally.tx_bytes += moved.bytes as u64;
+        self.segments += moved.frames;
+        moved.frames
     }
 
     #[inline(always)]
@@ -144,28 +181,33 @@ impl Ingress<'_> {
         self.forwarder.send(to, frame, self.now);
     }
 
-    #[inline(never)]
-    fn switch(&mut self, frame: &Frame<'_>) {
+    #[inline]
+    fn route(&mut self, frame: &Frame<'_>) -> Result<Route, Refusal> {
         let port = &self.sender.port;
-        let switch = port.switch;
-        let route = self.forwarder.switches[switch].route(
-            &port.in_switch,
-            frame.head,
-            frame.offload.checksum,
-            self.now,
-        );
-        let mut route = match route {
-            Ok(route) => route,
-            Err(refusal) => return self.refuse(refusal, frame),
-        };
+        let switch = &mut self.forwarder.switches[port.switch];
+        let route = switch.route(&port.in_switch, frame.head, frame.offload.checksum, self.now)?;
         if let Some(station) = route.news {
             self.shortcut = None;
             self.forwarder.mailboxes.tell_all(Note::Learned { port: port.number, station });
         }
+        Ok(route)
+    }
+
+    #[inline]
+    fn next_exit(&self, route: &mut Route) -> Option<Exit> {
+        self.forwarder.switches[self.sender.port.switch].next_exit(route)
+    }
+
+    #[inline(never)]
+    fn switch(&mut self, frame: &Frame<'_>) {
+        let mut route = match self.route(frame) {
+            Ok(route) => route,
+            Err(refusal) => return self.refuse(refusal, frame),
+        };
         self.count(frame);
 
         let (mut takers, mut unchanged_to) = (0, None);
-        while let Some(exit) = self.forwarder.switches[switch].next_exit(&mut route) {
+        while let Some(exit) = self.next_exit(&mut route) {
             takers += 1;
             unchanged_to = (exit.tagging == Tagging::Keep).then_some(exit.port);
             self.pass(exit, frame);

@@ -1,46 +1,112 @@
-//! Moves a run of plain frames from one guest's ring to another's, in a loop that decides nothing.
+//! Moves a run of frames from one guest's ring to another's, in loops that decide next to nothing.
 //!
-//! A frame is plain if it has no offloads and lies in one buffer. In a run, all have the Ethernet
-//! header of a frame that the switch has just sent, unchanged, to this same ring.
+//! In a run, all frames have the Ethernet header of one that the switch has just sent, unchanged, to
+//! this same guest. The first frame that needs more thought ends it, and takes the general path.
 
-use gangway_packet::Offload;
-use gangway_packet::ethernet;
-use gangway_vring::{Queue, Window};
+use std::time::Instant;
 
+use gangway_packet::{Checksum, Glance, Offload, ethernet};
+use gangway_reassembly::Glimpse;
+use gangway_vring::{GuestBytes, Window};
+
+use crate::counters::Tally;
+use crate::egress::Receiver;
 use crate::frame::MAX_FRAME_LEN;
 use crate::header::{self, HEADER_LEN};
+pub(super) struct Run<'a> {
+    pub(super) link: [u8; ethernet::HEADER_LEN],
+    /// The sender may leave checksums partial.
+    pub(super) has_offload: bool,
+    pub(super) window: &'a Window,
+    /// The chain at which it starts.
+    pub(super) first: usize,
+}
 
-const HEADERS_LEN: usize = HEADER_LEN + ethernet::HEADER_LEN;
-/// The start of a receive buffer was fetched when it entered the window.
-const PREFETCHED_LEN: usize = 128;
+#[derive(Default)]
+pub(super) struct Moved {
+    pub(super) frames: usize,
+    pub(super) bytes: usize,
+}
 
-/// Starts at the chain `first` of `from`. Returns how many frames and bytes it moved.
-#[inline(never)]
-pub(crate) fn forward(
-    link: [u8; ethernet::HEADER_LEN],
-    (from, first): (&Window, usize),
-    to: &mut Queue,
-) -> (usize, usize) {
-    let (mut frames, mut bytes) = (from.plain_readable(first), 0);
-    let plain_header = header::encode(&Offload::default(), 1);
-    let count = to.fill_plain(|mut room| {
-        let mut frame = frames.next()?;
-        let (len, mut headers) = (frame.len(), [0; HEADERS_LEN]);
-        if len < HEADERS_LEN || len > room.len().min(HEADER_LEN + MAX_FRAME_LEN) {
+impl Run<'_> {
+    pub(super) fn forward(&self, to: &mut Receiver, now: Instant, tally: &mut Tally) -> Moved {
+        if to.has_open_frame() {
+            return self.merge(to, now, tally);
+        }
+        let moved = match Glance::len_for(&self.link) {
+            Glance::IPV4_LEN => self.pass::<{ Glance::IPV4_LEN }>(to),
+            Glance::IPV6_LEN => self.pass::<{ Glance::IPV6_LEN }>(to),
+            _ => self.pass::<{ ethernet::HEADER_LEN }>(to),
+        };
+        tally.rx_frames += moved.frames as u64;
+        tally.rx_bytes += moved.bytes as u64;
+        moved
+    }
+
+    /// Copies the start of a chain's frame to `head`, and returns its checksum. `None` unless it is a
+    /// frame of the run, and not a large one.
+    #[inline(always)]
+    fn check(&self, chain: &mut GuestBytes<'_>, head: &mut [u8]) -> Option<Checksum> {
+        let len = chain.len().wrapping_sub(HEADER_LEN);
+        if !(head.len()..=MAX_FRAME_LEN).contains(&len) {
             return None;
         }
-        frame.read(&mut headers);
-        // The first two bytes are the flags and the type of segmentation.
-        if headers[..2] != [0, 0] || headers[HEADER_LEN..] != link {
+        // Apart, since a load that spans two fresh stores waits for both.
+        let mut header = [0; HEADER_LEN];
+        chain.read(&mut header);
+        chain.read(head);
+        if head.first_chunk() != Some(&self.link) {
             return None;
         }
-        // The copy would ask for these lines one by one.
-        room.prefetch_for_writing(PREFETCHED_LEN..len);
-        room.refresh(&plain_header);
-        room.write(&link);
-        room.copy_from(frame);
-        bytes += len - HEADER_LEN;
-        Some(len as u32)
-    });
-    (count, bytes)
+        match header::decode(&header, len)? {
+            Offload { gso: Some(_), .. } | Offload { checksum: Checksum::Valid, .. } => None,
+            Offload { checksum: Checksum::Partial { .. }, .. } if !self.has_offload => None,
+            Offload { checksum, .. } => Some(checksum),
+        }
+    }
+
+    /// For frames that no coalescer would hold. `N` bytes of each are looked at.
+    #[inline(never)]
+    fn pass<const N: usize>(&self, to: &mut Receiver) -> Moved {
+        let mut moved = Moved::default();
+        for chain in self.window.chains(self.first) {
+            let (mut rest, mut head) = (chain.readable, [0; N]);
+            let Some(checksum) = self.check(&mut rest, &mut head) else { break };
+            let Some(glance) = Glance::at(&head) else { break };
+            if !to.put(glance, checksum, &head, rest) {
+                break;
+            }
+            moved.frames += 1;
+            moved.bytes += head.len() + rest.len();
+        }
+        moved
+    }
+
+    /// For the segments that continue the open frame.
+    #[inline(never)]
+    fn merge(&self, to: &mut Receiver, now: Instant, tally: &mut Tally) -> Moved {
+        let mut bytes = 0;
+        let frames = to.feed(now, tally, |forecast, mut room| {
+            for chain in self.window.chains(self.first) {
+                let (mut segment, glimpse) = (chain.readable, &mut [0; size_of::<Glimpse>()]);
+                let Some(checksum) = self.check(&mut { segment }, glimpse) else { break };
+                let len = segment.len() - HEADER_LEN;
+                if room.len() < forecast.payload_len() || !forecast.matches(glimpse, len, checksum)
+                {
+                    break;
+                }
+                segment.skip(HEADER_LEN + forecast.headers_len());
+                let mut sum = 0;
+                match forecast.needs_sum() {
+                    true => sum = room.copy_and_sum(segment),
+                    false => room.copy_from(segment),
+                }
+                if !forecast.accept(glimpse, sum) {
+                    break;
+                }
+                bytes += len;
+            }
+        });
+        Moved { frames, bytes }
+    }
 }

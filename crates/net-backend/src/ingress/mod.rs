@@ -8,7 +8,7 @@ mod transmit;
 mod xdp;
 
 pub(crate) use batch::Sender;
-pub(crate) use reader::{Reader, Stopper};
-pub(crate) use tap::TapReader;
+pub(crate) use reader::Reader;
+pub(crate) use tap::{SoleTaker, TapReader};
 pub(crate) use transmit::TxTask;
 pub(crate) use xdp::XdpReader;

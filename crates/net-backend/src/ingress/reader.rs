@@ -14,16 +14,18 @@ use crate::options::PortInfo;
 /// Frames a turn.
 pub(crate) const BATCH: usize = 64;
 
-/// Takes a reader off its poller.
-pub(crate) type Stopper = Box<dyn FnOnce() + Send>;
-
 pub(crate) trait Wire: Send + 'static {
     /// Passes up to [`BATCH`] frames to `ingress`, and returns whether there may be more.
     fn read(&mut self, ingress: &mut Ingress<'_>, status: &DeviceStatus) -> bool;
+
+    /// When to read again, even if no frame has come.
+    fn alarm(&self) -> Option<Instant> {
+        None
+    }
 }
 
 pub(crate) struct Reader<W> {
-    wire: W,
+    pub(crate) wire: W,
     /// No read has come up empty since the last notice, so polling costs no system call.
     readable: bool,
     sender: Sender,
@@ -37,17 +39,16 @@ impl<W: Wire> Reader<W> {
         file: Arc<File>,
         forwarder: &TaskHandle<Forwarder>,
         port: &Arc<PortInfo>,
-    ) -> Stopper {
+    ) -> TaskHandle<Self> {
         let (sender, status) =
             (Sender::new(forwarder.id(), Arc::clone(port)), Arc::clone(&port.status));
-        let task =
-            forwarder.poller().attach(Self { wire, readable: true, sender, status }, Some(file));
-        Box::new(move || drop(task.detach()))
+        forwarder.poller().attach(Self { wire, readable: true, sender, status }, Some(file))
     }
 }
 
 impl<W: Wire> Task for Reader<W> {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
+        self.readable |= self.wire.alarm().is_some_and(|alarm| alarm <= cx.now);
         if self.sender.is_paused(cx.now) || !self.readable {
             return false;
         }
@@ -63,7 +64,7 @@ impl<W: Wire> Task for Reader<W> {
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.sender.pause.alarm()
+        self.sender.pause.alarm().or(self.wire.alarm())
     }
 
     fn unpark(&mut self) {}

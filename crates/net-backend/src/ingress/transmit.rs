@@ -53,7 +53,7 @@ impl TxTask {
             if !ingress.take(frame.as_ref()) {
                 break;
             }
-            taken += ingress.take_run(window, taken);
+            taken += ingress.take_run(window, taken, self.capabilities.checksum);
         }
         self.queue.ring.complete_read(taken);
         ingress.finish();

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
-use gangway_packet::Capabilities;
+use gangway_packet::{Capabilities, MacAddress};
 use gangway_session::while_busy;
 use libc::{c_int, c_uint};
 
@@ -69,6 +69,8 @@ fn open_queues(name: &str, pollers: usize, keep: bool) -> Result<Tap, Cause> {
         first => (wanted, first?),
     };
     let capabilities = offer_offloads(&first)?;
+    // A daemon that was killed has left its filter behind.
+    set_filter(&first, None)?;
 
     let (mut readers, mut writers) = (vec![first], Vec::new());
     if kind == MULTI_QUEUE && pollers > 1 {
@@ -108,6 +110,23 @@ fn open_queue(interface: &Interface<'_>, kind: c_int) -> Result<Arc<File>, Cause
         _ => Cause::Io(error),
     })?;
     Ok(Arc::new(file))
+}
+
+/// Has the TAP drop the frames for any station but `only`, or none. Frames for groups always pass.
+pub(crate) fn set_filter(tun: &File, only: Option<MacAddress>) -> io::Result<()> {
+    /// `struct tun_filter` of linux/if_tun.h.
+    #[repr(C)]
+    struct Filter {
+        flags: u16,
+        count: u16,
+        address: [u8; 6],
+    }
+    const ALL_GROUPS: u16 = 1;
+
+    let address = only.map(MacAddress::octets).unwrap_or_default();
+    let filter = Filter { flags: ALL_GROUPS, count: only.is_some().into(), address };
+    // SAFETY: the request reads the filter with its `count` addresses, and returns that count.
+    check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETTXFILTER, &raw const filter) })
 }
 
 /// A TAP with no owner would be anybody's to open.

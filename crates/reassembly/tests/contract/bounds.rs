@@ -6,10 +6,11 @@ use gangway_packet::{Capabilities, Offload};
 use gangway_reassembly::{Coalescer, Rules};
 
 use crate::frames::*;
+use crate::guest::Void;
 use crate::queue::*;
 
 #[test]
-fn a_push_ends_the_wait_and_nothing_waits_past_50_microseconds() {
+fn a_push_ends_the_wait_and_a_new_flow_never_waits_past_50_microseconds() {
     let (mut queue, first) = (Queue::new(), Segment::first(false, 0, 100));
     queue.push(&Segment { psh: true, ..first }.frame());
     assert_eq!(queue.delivered.len(), 1);
@@ -27,7 +28,8 @@ fn a_push_ends_the_wait_and_nothing_waits_past_50_microseconds() {
 #[test]
 fn new_rules_hold_from_the_next_segment_and_lose_nothing() {
     let frames = stream(Segment::first(true, 0, 1000), 14);
-    let rules = Rules { enabled: true, max_segments: 4, hold: Duration::from_micros(500) };
+    let rules =
+        Rules { max_segments: 4, ..Rules::default() }.with_fixed_hold(Duration::from_micros(500));
     let mut queue = Queue::new();
     frames[..5].iter().for_each(|frame| queue.push(frame));
     queue.set_rules(rules);
@@ -38,7 +40,7 @@ fn new_rules_hold_from_the_next_segment_and_lose_nothing() {
     frames[12..].iter().for_each(|frame| queue.push(frame));
     let counts: Vec<_> = queue.delivered.iter().map(|(_, frame)| frame.len() / 1000).collect();
     assert_eq!(counts, [5, 4, 3, 1, 1]);
-    assert_eq!(cut_up(queue.delivered), frames);
+    assert_eq!(cut_up(queue.finish()), frames);
 }
 
 #[test]
@@ -67,19 +69,19 @@ fn nothing_is_allocated_however_many_flows_pass() {
             Segment { port: (number % usize::from(flows)) as u16, ..Segment::first(false, 0, 300) };
         segments(first, 1 + number / usize::from(flows) % 5).pop().unwrap().frame()
     };
-    let frames: Vec<_> = [7, 700, 10_000]
+    let frames: Vec<_> = [1, 7, 700, 10_000]
         .iter()
         .flat_map(|&flows| (0..30_000).map(move |number| turn(flows, number)))
         .collect();
     let mut coalescer = Coalescer::new(Capabilities::ALL, Rules::default());
-    let (now, mut merged) = (Instant::now(), 0);
+    let (mut now, mut void) = (Instant::now(), Void::default());
     let allocations = allocation_counter::measure(|| {
         for frame in frames.iter().cycle().take(1_000_000) {
-            let _ = coalescer.push(now, Offload::default(), &frame[..], |output| {
-                merged += usize::from(output.segments > 1)
-            });
+            let _ = coalescer.push(now, Offload::default(), &frame[..], &mut void);
+            now += Duration::from_nanos(40);
+            coalescer.flush_due(now, &mut void);
         }
     });
     assert_eq!(allocations.count_total, 0);
-    assert!(merged > 1000);
+    assert!(void.merged > 1000);
 }

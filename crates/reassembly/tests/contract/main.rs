@@ -3,6 +3,9 @@
 mod bounds;
 mod cutting;
 mod frames;
+mod guest;
+mod holds;
+mod in_place;
 mod merging;
 mod properties;
 mod queue;

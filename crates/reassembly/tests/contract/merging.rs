@@ -165,7 +165,7 @@ fn a_push_behind_a_gap_leaves_as_soon_as_the_gap_is_filled() {
         queue.push(&sent[at].frame());
         assert_eq!(queue.delivered.len(), delivered);
     }
-    assert_eq!(cut_up(queue.delivered), sent.into_iter().map(Segment::frame).collect::<Vec<_>>());
+    assert_eq!(cut_up(queue.finish()), sent.into_iter().map(Segment::frame).collect::<Vec<_>>());
 }
 
 #[test]

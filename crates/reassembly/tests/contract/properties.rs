@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use etherparse::{SlicedPacket, TransportSlice};
-use gangway_packet::{Capabilities, Checksum, flow_hash};
+use etherparse::{SlicedPacket, TcpSlice, TransportSlice};
+use gangway_packet::{Capabilities, Checksum, Glance, flow_hash};
 use gangway_reassembly::Rules;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -12,13 +12,18 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::cutting::{TCP, cut};
 use crate::frames::*;
+use crate::guest::SCRIBBLE;
 use crate::queue::*;
 
-fn port(frame: &[u8]) -> u16 {
+fn tcp(frame: &[u8]) -> TcpSlice<'_> {
     match SlicedPacket::from_ethernet(frame).unwrap().transport {
-        Some(TransportSlice::Tcp(tcp)) => tcp.source_port(),
+        Some(TransportSlice::Tcp(tcp)) => tcp,
         _ => panic!("not TCP"),
     }
+}
+
+fn port(frame: &[u8]) -> u16 {
+    tcp(frame).source_port()
 }
 
 fn by_flow(frames: Vec<Vec<u8>>) -> HashMap<u16, Vec<Vec<u8>>> {
@@ -34,9 +39,9 @@ fn traffic() -> impl Strategy<Value = Vec<(Segment, u64)>> {
         prop_oneof![16 => Just(1400usize), 2 => 0..1500usize, 1 => Just(8900)],
         prop::bool::weighted(0.05),
         prop::option::weighted(0.05, prop::sample::select(&ODDITIES[..])),
-        0..6u64,
+        prop_oneof![9 => 0..6u64, 1 => 0..200u64],
     );
-    (prop_oneof![1..4u16, 1..40u16], vec(step, 1..300)).prop_map(|(flow_count, steps)| {
+    (prop_oneof![Just(1), 1..4u16, 1..40u16], vec(step, 1..300)).prop_map(|(flow_count, steps)| {
         let first = |port| Segment { port, ..Segment::first(port % 2 == 1, (port % 3) as u8, 0) };
         let mut flows: Vec<_> = (0..flow_count).map(first).collect();
         let advance = |(flow, len, psh, oddity, pause): (u16, _, _, Option<_>, _)| {
@@ -49,21 +54,46 @@ fn traffic() -> impl Strategy<Value = Vec<(Segment, u64)>> {
     })
 }
 
-fn queue() -> impl Strategy<Value = (Capabilities, Rules)> {
-    let hold = prop_oneof![Just(50), 0..2000u64].prop_map(Duration::from_micros);
-    (any::<bool>(), prop_oneof![Just(64), 2..64u16], hold).prop_map(|(ecn, max_segments, hold)| {
-        (Capabilities { ecn, ..Capabilities::ALL }, Rules { enabled: true, max_segments, hold })
-    })
+#[derive(Clone, Copy, Debug)]
+struct Setup {
+    receiver: Capabilities,
+    rules: Rules,
+    /// Frames are opened in the guest's buffers from the start.
+    is_calm: bool,
+    room: usize,
+    is_behind: bool,
+    scribbles: bool,
 }
 
-/// Also checks that each frame is one that the receiver and its rules allow.
-fn run((receiver, rules): (Capabilities, Rules), traffic: &[(Segment, u64)]) -> Delivered {
+fn queue() -> impl Strategy<Value = Setup> {
+    let hold = prop::option::of((0..2000u64).prop_map(Duration::from_micros));
+    let room = prop_oneof![3 => Just(usize::MAX), 1 => 0..20_000usize];
+    (any::<[bool; 3]>(), prop_oneof![Just(64), 2..64u16], hold, room).prop_map(
+        |([ecn, is_calm, is_behind], max_segments, hold, room)| {
+            let rules = Rules { max_segments, ..Rules::default() };
+            let rules = hold.map_or(rules, |hold| rules.with_fixed_hold(hold));
+            let receiver = Capabilities { ecn, ..Capabilities::ALL };
+            Setup { receiver, rules, is_calm, room, is_behind, scribbles: false }
+        },
+    )
+}
+
+/// Also checks that each frame, and each hold, is one that the receiver and its rules allow.
+fn run(setup: Setup, traffic: &[(Segment, u64)]) -> Delivered {
+    let Setup { receiver, rules, .. } = setup;
     let mut queue = Queue::with(receiver, rules);
+    if setup.is_calm {
+        queue = queue.calmed();
+    }
+    (queue.room, queue.is_behind, queue.scribbles) = (setup.room, setup.is_behind, setup.scribbles);
     for (segment, pause) in traffic {
         queue.push(&segment.frame());
         queue.wait(*pause);
     }
-    queue.wait(rules.hold.as_micros() as u64);
+    queue.wait(rules.longest_hold.as_micros() as u64);
+    let ceiling =
+        if setup.is_behind { rules.longest_hold } else { Rules::STREAM_HOLD.max(rules.hold) };
+    assert!(queue.holds.iter().all(|&hold| hold <= ceiling.min(rules.longest_hold)));
     for (offload, frame) in &queue.delivered {
         assert!(receiver.cover(offload) && frame.len() <= 65535);
         match offload.gso {
@@ -75,7 +105,7 @@ fn run((receiver, rules): (Capabilities, Rules), traffic: &[(Segment, u64)]) -> 
             None => assert_eq!(offload.checksum, Checksum::Unverified),
         }
     }
-    queue.delivered
+    std::mem::take(&mut queue.delivered)
 }
 
 proptest! {
@@ -124,6 +154,25 @@ proptest! {
     }
 
     #[test]
+    fn a_guest_that_rewrites_its_buffers_changes_nothing_but_its_own_payload(
+        queue in queue(),
+        traffic in traffic(),
+    ) {
+        // Two flows may or may not share a pace, so only a fixed hold gives two runs the same frames.
+        let queue = Setup { rules: queue.rules.with_fixed_hold(queue.rules.hold), ..queue };
+        let honest = run(queue, &traffic);
+        let hostile = run(Setup { scribbles: true, ..queue }, &traffic);
+        prop_assert_eq!(honest.len(), hostile.len());
+        for ((offload, frame), (hostile_offload, hostile_frame)) in honest.iter().zip(&hostile) {
+            let headers_len = frame.len() - tcp(frame).payload().len();
+            prop_assert_eq!((offload, frame.len()), (hostile_offload, hostile_frame.len()));
+            prop_assert_eq!(&frame[..headers_len], &hostile_frame[..headers_len]);
+            let payload = &hostile_frame[headers_len..];
+            prop_assert!(frame == hostile_frame || payload.iter().all(|&byte| byte == SCRIBBLE));
+        }
+    }
+
+    #[test]
     fn a_mangled_frame_is_delivered_as_it_is(
         (ipv6, tags) in (any::<bool>(), 0..3u8),
         changes in vec((0..100usize, any::<u8>()), 0..4),
@@ -140,13 +189,37 @@ proptest! {
     }
 
     #[test]
+    fn a_glance_agrees_with_the_parser_and_passes_nothing_that_would_be_held(
+        (ipv6, psh, len) in (any::<bool>(), any::<bool>(), prop_oneof![Just(0), 1..100usize]),
+        changes in vec((12..74usize, prop_oneof![any::<u8>(), Just(17), Just(0x81)]), 0..3),
+    ) {
+        let mut frame = Segment { psh, ..Segment::first(ipv6, 0, len) }.frame();
+        let is_untouched = changes.is_empty();
+        for (at, value) in changes {
+            frame.get_mut(at).into_iter().for_each(|byte| *byte = value);
+        }
+        let glance = frame.get(..Glance::len_for(frame.first_chunk().unwrap())).and_then(Glance::at);
+        prop_assert!(glance.is_some() || !is_untouched);
+        if let Some(glance) = glance {
+            let mut queue = Queue::new();
+            queue.push(&frame);
+            prop_assert_eq!(glance.hash, flow_hash(&frame));
+            prop_assert!(glance.is_unpushed_data || queue.delivered.len() == 1);
+            prop_assert!(glance.is_unpushed_data == queue.delivered.is_empty() || !is_untouched);
+        }
+    }
+
+    #[test]
     fn no_flipped_bit_is_lost_in_a_merge(
         (ipv6, tags) in (any::<bool>(), 0..3u8),
         (victim, place, bit) in (0..3usize, any::<prop::sample::Index>(), 0..8u8),
+        is_calm in any::<bool>(),
     ) {
-        let mut frames = stream(Segment::first(ipv6, tags, 20), 3);
+        let mut frames = stream(Segment::first(ipv6, tags, 60), 3);
         *place.get_mut(&mut frames[victim]) ^= 1 << bit;
-        let mut pieces = cut_up(coalesce(&frames));
+        let mut queue = if is_calm { Queue::new().calmed() } else { Queue::new() };
+        frames.iter().for_each(|frame| queue.push(frame));
+        let mut pieces = cut_up(queue.finish());
         pieces.sort();
         frames.sort();
         prop_assert_eq!(pieces, frames);

@@ -1,23 +1,17 @@
 //! A coalescer with a clock, and a record of what leaves it.
 
-use std::time::{Duration, Instant};
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use gangway_packet::{Capabilities, Offload};
-use gangway_reassembly::{Coalescer, Output, Rules, Verdict, segment};
+use gangway_reassembly::{Coalescer, Rules, Verdict, segment};
 
-pub type Delivered = Vec<(Offload, Vec<u8>)>;
+use crate::frames::{Segment, stream};
+pub use crate::guest::{Delivered, Guest};
 
 pub struct Queue {
     coalescer: Coalescer,
-    now: Instant,
-    pub delivered: Delivered,
-}
-
-fn keep(delivered: &mut Delivered) -> impl FnMut(Output<'_>) {
-    |Output { offload, head, tail, .. }| {
-        delivered
-            .push((offload, [head].into_iter().chain(tail.iter()).collect::<Vec<_>>().concat()))
-    }
+    guest: Guest,
 }
 
 impl Queue {
@@ -26,11 +20,16 @@ impl Queue {
     }
 
     pub fn with(receiver: Capabilities, rules: Rules) -> Self {
-        Self {
-            coalescer: Coalescer::new(receiver, rules),
-            now: Instant::now(),
-            delivered: Vec::new(),
-        }
+        Self { coalescer: Coalescer::new(receiver, rules), guest: Guest::new() }
+    }
+
+    /// Has another flow pass in order, so that the next frames are merged in the guest's buffers.
+    pub fn calmed(mut self) -> Self {
+        let other = Segment { port: u16::MAX, ..Segment::first(false, 0, 10) };
+        stream(other, 40).iter().for_each(|frame| self.push(frame));
+        self.coalescer.flush_all(&mut self.guest);
+        self.guest = Guest::new();
+        self
     }
 
     pub fn push(&mut self, frame: &[u8]) {
@@ -38,24 +37,48 @@ impl Queue {
     }
 
     fn push_as(&mut self, offload: Offload, frame: &[u8]) {
-        if self.coalescer.push(self.now, offload, frame, keep(&mut self.delivered)) == Verdict::Pass
-        {
-            self.delivered.push((offload, frame.to_vec()));
+        if self.coalescer.push(self.guest.now, offload, frame, &mut self.guest) == Verdict::Pass {
+            self.guest.receive(offload, frame.to_vec());
         }
     }
 
+    /// Looks at the coalescer only when it asks for that, as a sleeping poller does.
     pub fn wait(&mut self, micros: u64) {
-        self.now += Duration::from_micros(micros);
-        self.coalescer.flush_due(self.now, keep(&mut self.delivered));
+        let end = self.guest.now + Duration::from_micros(micros);
+        while let Some(deadline) = self.coalescer.deadline().filter(|&deadline| deadline <= end) {
+            self.guest.now = self.guest.now.max(deadline);
+            self.coalescer.flush_due(self.guest.now, &mut self.guest);
+        }
+        self.guest.now = end;
+    }
+
+    /// Looks at the coalescer only afterwards, as a busy poller does.
+    pub fn look_after(&mut self, micros: u64) {
+        self.guest.now += Duration::from_micros(micros);
+        self.coalescer.flush_due(self.guest.now, &mut self.guest);
     }
 
     pub fn set_rules(&mut self, rules: Rules) {
-        self.coalescer.set_rules(rules, keep(&mut self.delivered));
+        self.coalescer.set_rules(rules, &mut self.guest);
     }
 
     pub fn finish(mut self) -> Delivered {
-        self.coalescer.flush_all(keep(&mut self.delivered));
-        self.delivered
+        self.coalescer.flush_all(&mut self.guest);
+        self.guest.delivered
+    }
+}
+
+impl Deref for Queue {
+    type Target = Guest;
+
+    fn deref(&self) -> &Guest {
+        &self.guest
+    }
+}
+
+impl DerefMut for Queue {
+    fn deref_mut(&mut self) -> &mut Guest {
+        &mut self.guest
     }
 }
 

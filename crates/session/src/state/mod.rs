@@ -199,6 +199,7 @@ impl<'a> Session<'a> {
             status,
             moderator,
             broken,
+            since_interrupt: None,
         };
         self.device.attach(queue, self.features);
         self.save_device_state();

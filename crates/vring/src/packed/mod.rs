@@ -192,12 +192,22 @@ impl PackedRing {
 
     #[inline]
     pub(crate) fn wants_interrupt(&self, entries: u32) -> bool {
+        self.asks_for(self.published_used.minus(entries, self.size), entries)
+    }
+
+    #[inline]
+    pub(crate) fn awaits_next(&self) -> bool {
+        self.asks_for(self.published_used, 1)
+    }
+
+    /// Whether the driver wants an interrupt for any of `entries` from `first` on.
+    #[inline]
+    fn asks_for(&self, first: Position, entries: u32) -> bool {
         // SAFETY: `new` resolved this aligned word.
         let event = u32::from_le(unsafe { &*self.driver_event }.load(Relaxed));
         match event >> 16 & 3 {
             VRING_PACKED_EVENT_FLAG_DISABLE => false,
             VRING_PACKED_EVENT_FLAG_DESC if self.event_index => {
-                let first = self.published_used.minus(entries, self.size);
                 Position::decode(event as u16).since(first, self.size) < entries
             }
             _ => true,

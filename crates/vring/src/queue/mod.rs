@@ -9,10 +9,7 @@ use crate::dirty::Tracker;
 use crate::inflight::RecordId;
 use crate::packed::PackedRing;
 use crate::split::SplitRing;
-use crate::{GuestBytes, GuestMemory, Head, Journal, RingError, RingFeatures, RingLayout, Window};
-
-/// The most chains in one call of [`Queue::fill_plain`].
-const PLAIN_BATCH: usize = 32;
+use crate::{GuestMemory, Head, Journal, RingError, RingFeatures, RingLayout, Window};
 
 enum Ring {
     Split(SplitRing),
@@ -29,7 +26,7 @@ pub struct Receipt {
 }
 
 /// A queue works in batches: [`fill`](Self::fill) checks chains into a private window, the device
-/// looks at them and [`take`](Self::take)s the ones it can serve, and [`publish`](Self::publish)
+/// looks at them and takes the ones it can serve, and [`publish`](Self::publish)
 /// shows the driver all completions with one store.
 pub struct Queue {
     ring: Ring,
@@ -101,7 +98,8 @@ impl Queue {
     }
 
     /// Removes the first chain from the window, for a device that completes chains in any order and
-    /// at any time. A queue is used either this way or with [`take`](Self::take).
+    /// at any time. A queue is used either this way or in order, as by
+    /// [`complete_written`](Self::complete_written).
     #[inline]
     pub fn accept(&mut self) -> Option<Receipt> {
         let noted = self.tracker.as_mut().map_or(0, |tracker| tracker.note_chain(&self.window));
@@ -127,42 +125,28 @@ impl Queue {
         self.complete(receipt.head, written);
     }
 
-    /// Removes the first chain from the window once it has been written, and returns its head and
-    /// writable length. The device must [`complete`](Self::complete) it before the next.
-    #[inline]
-    pub fn take(&mut self) -> Option<(Head, u32)> {
-        if let Some(tracker) = &self.tracker {
-            tracker.mark_chains(&self.window, 1);
-        }
-        self.window.take(1).first().map(|chain| (chain.head, chain.writable_len))
-    }
-
     /// Returns a chain to the driver, with `written` bytes in it, at the next `publish`.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, head: Head, written: u32) {
-        self.complete_all(std::iter::once((head, written)));
+        let chains = std::iter::once((head, written));
+        match &mut self.ring {
+            Ring::Split(ring) => ring.complete(chains),
+            Ring::Packed(ring) => ring.complete(chains),
+        }
     }
 
-    /// Passes `write` the chains at the front that are one writable buffer, until it declines one.
-    /// Takes and completes the others with the lengths that it returned, and returns their count.
+    /// Takes and completes the first `count` chains, into which `len` bytes have been written, so that
+    /// all but the last are full.
     #[inline(always)]
-    pub fn fill_plain(&mut self, mut write: impl FnMut(GuestBytes<'_>) -> Option<u32>) -> usize {
-        let (mut done, mut count) = ([(Head::default(), 0); PLAIN_BATCH], 0);
-        for (entry, (head, room)) in done.iter_mut().zip(self.window.plain_writable()) {
-            let Some(written) = write(room) else { break };
-            *entry = (head, written);
-            count += 1;
-        }
+    pub fn complete_written(&mut self, count: usize, mut len: u32) {
         if let Some(tracker) = &self.tracker {
             tracker.mark_chains(&self.window, count);
         }
-        self.window.take(count);
-        self.complete_all(done[..count].iter().copied());
-        count
-    }
-
-    #[inline(always)]
-    fn complete_all(&mut self, chains: impl Iterator<Item = (Head, u32)>) {
+        let chains = self.window.take(count).iter().map(|chain| {
+            let written = len.min(chain.writable_len);
+            len -= written;
+            (chain.head, written)
+        });
         match &mut self.ring {
             Ring::Split(ring) => ring.complete(chains),
             Ring::Packed(ring) => ring.complete(chains),
@@ -214,6 +198,21 @@ impl Queue {
             (Ring::Split(ring), entries) => ring.wants_interrupt(entries),
             (Ring::Packed(ring), entries) => ring.wants_interrupt(entries),
         }
+    }
+
+    /// Whether the driver has asked for an interrupt at the very next completion, as one does that has
+    /// seen all the others.
+    #[inline]
+    pub fn awaits_next(&self) -> bool {
+        match &self.ring {
+            Ring::Split(ring) => ring.awaits_next(),
+            Ring::Packed(ring) => ring.awaits_next(),
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.layout.size
     }
 
     /// Changes whenever a chain is taken.

@@ -2,6 +2,7 @@
 
 mod fields;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
@@ -20,6 +21,8 @@ pub(crate) struct SplitRing {
     event_index: bool,
     /// The position of the first chain that is not yet in the window.
     next_walk: u16,
+    /// That of the first whose descriptor has not been prefetched.
+    next_prefetch: u16,
     /// The available index at the last look. Its cache line is left alone until we catch up.
     known_available: u16,
     next_used: u16,
@@ -42,6 +45,7 @@ impl SplitRing {
             fields,
             event_index: features.event_index,
             next_walk: used,
+            next_prefetch: used,
             known_available: used,
             next_used: used,
             published_used: used,
@@ -94,11 +98,17 @@ impl SplitRing {
     }
 
     fn walk_batch(&mut self, window: &mut Window, count: usize) -> Result<usize, RingError> {
-        for offset in 0..count as u16 {
-            self.fields.prefetch_chain(self.next_walk.wrapping_add(offset));
+        self.prefetch_chains(count);
+        self.fields.prefetch_used(self.next_used.wrapping_add(window.len() as u16), count as u16);
+        let mut added = self.walk_plain_chains(window, count);
+        if added < count {
+            added += match window.extend(count - added, |walker| self.walk(walker).map(Some)) {
+                Err(_) if added > 0 => 0,
+                outcome => outcome?,
+            };
         }
-        self.fields.prefetch_used(self.next_used, count as u16);
-        let added = window.extend(count, |walker| self.walk(walker).map(Some))?;
+        // The next batch's descriptors can cross from the driver's core while this one is served.
+        self.prefetch_chains(self.unwalked().min(count));
         if self
             .suppressed_at
             .is_some_and(|at| self.next_walk.wrapping_sub(at) >= EVENT_REFRESH_INTERVAL)
@@ -106,6 +116,31 @@ impl SplitRing {
             self.write_suppression();
         }
         Ok(added)
+    }
+
+    /// For the next `count` chains, as far as that has not been done.
+    #[inline(always)]
+    fn prefetch_chains(&mut self, count: usize) {
+        let done = usize::from(self.next_prefetch.wrapping_sub(self.next_walk));
+        let done = if done <= self.unwalked() { done } else { 0 };
+        for offset in done..count {
+            self.fields.prefetch_chain(self.next_walk.wrapping_add(offset as u16));
+        }
+        self.next_prefetch = self.next_walk.wrapping_add(done.max(count) as u16);
+    }
+
+    /// A loop of its own, so that it keeps its state in registers.
+    #[inline(never)]
+    fn walk_plain_chains(&mut self, window: &mut Window, count: usize) -> usize {
+        let (fields, mut next) = (&self.fields, self.next_walk);
+        let Ok(added) = window.extend(count, |walker| {
+            let id = fields.available_head(next);
+            let chain = fields.descriptor(id).and_then(|only| walker.walk_plain(id, only));
+            next = next.wrapping_add(1);
+            Ok::<_, Infallible>(chain)
+        });
+        self.next_walk = self.next_walk.wrapping_add(added as u16);
+        added
     }
 
     #[inline(always)]
@@ -150,8 +185,18 @@ impl SplitRing {
 
     #[inline]
     pub(crate) fn wants_interrupt(&self, entries: u32) -> bool {
+        self.asks_for(self.published_used.wrapping_sub(entries as u16), entries)
+    }
+
+    #[inline]
+    pub(crate) fn awaits_next(&self) -> bool {
+        self.asks_for(self.published_used, 1)
+    }
+
+    /// Whether the driver wants an interrupt for any of `entries` from `first` on.
+    #[inline]
+    fn asks_for(&self, first: u16, entries: u32) -> bool {
         if self.event_index {
-            let first = self.published_used.wrapping_sub(entries as u16);
             u32::from(self.fields.used_event().wrapping_sub(first)) < entries
         } else {
             u32::from(self.fields.available_flags()) & VRING_AVAIL_F_NO_INTERRUPT == 0

@@ -2,20 +2,20 @@
 
 use std::time::Instant;
 
-use gangway_reassembly::{Coalescer, Output, Verdict};
+use gangway_reassembly::{Coalescer, Verdict};
 use gangway_session::{Features, Virtqueue};
-use gangway_vring::Queue;
 
+use super::merge::RingSink;
 use super::ring::RxRing;
 use super::state::{QueueState, RxState};
 use crate::counters::Tally;
 use crate::egress::need::Need;
-use crate::frame::{Frame, Tail};
+use crate::frame::Frame;
 
 pub(crate) struct RxQueue {
     pub(super) pair: usize,
-    ring: RxRing,
-    coalescer: Option<Box<Coalescer>>,
+    pub(super) ring: RxRing,
+    pub(super) coalescer: Option<Box<Coalescer>>,
     /// The guest has posted a buffer.
     in_use: bool,
     /// It is not in use, and no kick is sure to tell us when that changes.
@@ -56,7 +56,7 @@ impl RxQueue {
 
     pub(super) fn flush(&mut self, tally: &mut Tally) {
         if let Some(coalescer) = &mut self.coalescer {
-            coalescer.flush_all(|held| release(held, &mut self.ring, tally));
+            coalescer.flush_all(&mut RingSink { ring: &mut self.ring, tally, now: Instant::now() });
         }
     }
 
@@ -66,7 +66,10 @@ impl RxQueue {
         if state.may_merge() && takes.checksum && (takes.tso4 || takes.tso6) {
             let coalescer =
                 self.coalescer.get_or_insert_with(|| Box::new(Coalescer::new(takes, rules)));
-            coalescer.set_rules(rules, |held| release(held, &mut self.ring, tally));
+            coalescer.set_rules(
+                rules,
+                &mut RingSink { ring: &mut self.ring, tally, now: Instant::now() },
+            );
         } else {
             self.flush(tally);
             self.coalescer = None;
@@ -76,19 +79,16 @@ impl RxQueue {
     #[inline(always)]
     pub(super) fn receive(&mut self, frame: &Frame<'_>, now: Instant, tally: &mut Tally) {
         if let Some(coalescer) = &mut self.coalescer
-            && coalescer
-                .push(now, frame.offload, frame, |held| release(held, &mut self.ring, tally))
-                == Verdict::Taken
+            && coalescer.push(
+                now,
+                frame.offload,
+                frame,
+                &mut RingSink { ring: &mut self.ring, tally, now },
+            ) == Verdict::Taken
         {
             return;
         }
         self.ring.deliver(frame, tally);
-    }
-
-    #[inline(always)]
-    pub(super) fn open_ring(&mut self) -> Option<&mut Queue> {
-        let is_direct = self.coalescer.is_none() && self.ring.waiting_frames() == 0;
-        Some(&mut self.ring.queue.as_mut().filter(|queue| is_direct && !queue.is_broken())?.ring)
     }
 
     /// Delivers what is due or has waited, and shows the guest all that is new.
@@ -100,7 +100,7 @@ impl RxQueue {
         let drained = self.ring.drain(tally);
         need.add_time((drained || self.needs_look).then_some(now));
         if let Some(coalescer) = &mut self.coalescer {
-            coalescer.flush_due(now, |held| release(held, &mut self.ring, tally));
+            coalescer.flush_due(now, &mut RingSink { ring: &mut self.ring, tally, now });
             need.add_time(coalescer.deadline());
         }
         if let Some(ring) = &mut self.ring.queue {
@@ -133,12 +133,4 @@ impl RxQueue {
             self.ring.queue.iter_mut().for_each(Virtqueue::unpark);
         }
     }
-}
-
-fn release(held: Output<'_>, ring: &mut RxRing, tally: &mut Tally) {
-    if held.segments > 1 {
-        tally.merged_frames += 1;
-        tally.merged_segments += u64::from(held.segments);
-    }
-    ring.deliver(&Frame::new(held.offload, held.head, Tail::Private(&held.tail)), tally);
 }

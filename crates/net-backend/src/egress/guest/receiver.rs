@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use gangway_packet::flow_hash;
 use gangway_session::Virtqueue;
-use gangway_vring::Queue;
 
 use super::queue::RxQueue;
 use super::state::{QueueState, RxState};
@@ -24,11 +23,14 @@ pub(crate) struct Receiver {
     pub(crate) state: Arc<RxState>,
     forwarder: usize,
     /// Each with the state that the other pollers were last told.
-    queues: Vec<(RxQueue, QueueState)>,
+    pub(super) queues: Vec<(RxQueue, QueueState)>,
     /// The queues that get frames, in the same order on every poller.
     targets: Vec<Target>,
     /// The version of `state` that `targets` and the queues' rules follow.
     version: u64,
+    /// The queue of the last frame, and whether the one before went there too.
+    pub(super) recent: usize,
+    pub(super) is_steady: bool,
 }
 
 impl Receiver {
@@ -40,6 +42,8 @@ impl Receiver {
             queues: Vec::new(),
             targets: Vec::with_capacity(pairs),
             version: 0,
+            recent: 0,
+            is_steady: false,
         }
     }
 
@@ -120,18 +124,17 @@ impl Receiver {
     #[inline(always)]
     pub(crate) fn steer(&mut self, frame: &Frame<'_>, tally: &mut Tally) -> Option<Target> {
         self.refresh(tally);
-        match *self.targets {
-            [] => None,
-            [only] => Some(only),
-            ref several => Some(several[flow_hash(frame.head) as usize % several.len()]),
-        }
+        self.target(|| flow_hash(frame.head))
     }
 
     #[inline(always)]
-    pub(crate) fn open_ring(&mut self) -> Option<&mut Queue> {
+    pub(super) fn target(&self, hash: impl FnOnce() -> u32) -> Option<Target> {
         match *self.targets {
-            [Target::Here { position }] => self.queues.get_mut(position)?.0.open_ring(),
-            _ => None,
+            [] => None,
+            [only] => Some(only),
+            ref several => {
+                Some(several[((u64::from(hash()) * several.len() as u64) >> 32) as usize])
+            }
         }
     }
 
@@ -150,6 +153,7 @@ impl Receiver {
         now: Instant,
         tally: &mut Tally,
     ) {
+        self.is_steady = std::mem::replace(&mut self.recent, position) == position;
         self.queues[position].0.receive(frame, now, tally);
     }
 

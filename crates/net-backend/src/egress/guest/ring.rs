@@ -1,30 +1,22 @@
 //! Puts frames into a guest's receive buffers, in a form that the guest has agreed to.
 
+use std::ops::Range;
+
 use gangway_packet::{Capabilities, Checksum, Offload};
 use gangway_reassembly::Spool;
 use gangway_session::{Features, Virtqueue};
-use gangway_vring::{Chain, GuestBytes};
+use gangway_vring::GuestBytes;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
+use super::buffers::{Failure, Gathered, refill, write};
 use crate::counters::Tally;
 use crate::egress::finish::Finisher;
-use crate::frame::Frame;
+use crate::frame::{Frame, Tail};
 use crate::header::{self, HEADER_LEN, RECEIVE_FEATURES};
 
-/// Buffers checked at a time.
-const BATCH: usize = 32;
 /// Waiting frames delivered in a turn.
 const DRAIN_BATCH: usize = 64;
-/// For a longer frame, the CPU's own prefetcher does better.
-const MAX_PREFETCH_LEN: usize = 256;
 const MAX_BACKLOG: usize = 1024;
-
-enum Failure {
-    /// The guest has to post more buffers first.
-    Starved,
-    /// The guest's buffers cannot hold this frame.
-    Unfit,
-}
 
 pub(super) struct RxRing {
     /// `None` for the moment in which the session changes something. Frames wait meanwhile.
@@ -36,6 +28,8 @@ pub(super) struct RxRing {
     /// The first waiting frame has been tried against all the buffers that we know of.
     starved: bool,
     finisher: Finisher,
+    /// Of a frame that is being written in place.
+    gathered: Gathered,
 }
 
 impl RxRing {
@@ -47,6 +41,7 @@ impl RxRing {
             backlog: Spool::new(MAX_BACKLOG),
             starved: false,
             finisher: Finisher::default(),
+            gathered: Gathered::default(),
         }
     }
 
@@ -87,6 +82,63 @@ impl RxRing {
         }
     }
 
+    /// Writes a frame that is not a large one, if the guest takes it as it is, at once, and in one buffer.
+    #[inline(always)]
+    pub(super) fn put(&mut self, checksum: Checksum, head: &[u8], rest: GuestBytes<'_>) -> bool {
+        let (offload, len) =
+            (Offload { checksum, gso: None }, HEADER_LEN + head.len() + rest.len());
+        let Some(queue) = &mut self.queue else { return false };
+        if !self.backlog.is_empty() || queue.is_broken() || !self.capabilities.cover(&offload) {
+            return false;
+        }
+        if queue.ring.window().is_empty() {
+            refill(queue, len);
+        }
+        let Some(mut room) = queue.ring.window().plain_writable(len) else { return false };
+        room.refresh(&header::encode(&offload, 1));
+        room.write(head);
+        room.copy_from(rest);
+        queue.ring.complete_written(1, len as u32);
+        true
+    }
+
+    /// Begins a frame that is written piece by piece. Any other delivery abandons it.
+    #[inline]
+    pub(super) fn begin_in_place(&mut self) {
+        self.gathered = Gathered::default();
+    }
+
+    /// The place of some `bytes` of that frame in the guest's buffers, no earlier than the last.
+    /// `None` if the buffers are not there yet, or other frames wait for them.
+    #[inline(always)]
+    pub(super) fn room(&mut self, bytes: Range<usize>) -> Option<GuestBytes<'_>> {
+        let len = bytes.len();
+        self.room_within(bytes).filter(|room| room.len() == len)
+    }
+
+    /// Likewise, for as many of them as the guest has posted buffers for.
+    #[inline(always)]
+    pub(super) fn room_within(&mut self, bytes: Range<usize>) -> Option<GuestBytes<'_>> {
+        let queue = self.queue.as_mut().filter(|_| self.backlog.is_empty())?;
+        self.gathered.room(queue, self.mergeable, bytes)
+    }
+
+    /// Delivers a frame of `len` bytes, all of which but `head` are in their [`room`](Self::room).
+    pub(super) fn complete_in_place(
+        &mut self,
+        offload: &Offload,
+        head: &[u8],
+        len: usize,
+        tally: &mut Tally,
+    ) {
+        let frame = Frame::new(*offload, head, Tail::InPlace(len - head.len()));
+        match self.queue.as_mut().map(|queue| write(queue, self.mergeable, &frame)) {
+            Some(Ok(())) => tally.count_delivery(len),
+            // The guest has broken its ring meanwhile.
+            _ => tally.rx_dropped_unfit += 1,
+        }
+    }
+
     /// Delivers waiting frames, and returns whether any left the backlog.
     #[inline]
     pub(super) fn drain(&mut self, tally: &mut Tally) -> bool {
@@ -124,86 +176,4 @@ fn try_write(
         Err(Failure::Starved) => return false,
     }
     true
-}
-
-#[inline(always)]
-fn write(queue: &mut Virtqueue, mergeable: bool, frame: &Frame<'_>) -> Result<(), Failure> {
-    let len = HEADER_LEN + frame.len;
-    match queue.ring.window().chain(0) {
-        Some(Chain { head, readable, writable })
-            if readable.is_empty() && writable.len() >= len && !queue.is_broken() =>
-        {
-            copy(frame, writable, 1);
-            queue.ring.take();
-            queue.ring.complete(head, len as u32);
-            Ok(())
-        }
-        _ => write_gathered(queue, mergeable, frame),
-    }
-}
-
-/// For a frame that does not fit the first buffer of the window.
-#[inline(never)]
-fn write_gathered(
-    queue: &mut Virtqueue,
-    mergeable: bool,
-    frame: &Frame<'_>,
-) -> Result<(), Failure> {
-    let mut left = HEADER_LEN + frame.len;
-    let count = gather(queue, mergeable, left)?;
-    copy(frame, queue.ring.window().writable_run(count).ok_or(Failure::Unfit)?, count as u16);
-    while left > 0
-        && let Some((head, capacity)) = queue.ring.take()
-    {
-        let written = left.min(capacity as usize);
-        queue.ring.complete(head, written as u32);
-        left -= written;
-    }
-    Ok(())
-}
-
-#[inline(always)]
-fn copy(frame: &Frame<'_>, mut room: GuestBytes<'_>, buffers: u16) {
-    room.refresh(&header::encode(&frame.offload, buffers));
-    frame.write_to(&mut room);
-}
-
-/// Brings enough buffers for `len` bytes into the window, and returns how many that takes.
-#[inline]
-fn gather(queue: &mut Virtqueue, mergeable: bool, len: usize) -> Result<usize, Failure> {
-    let (mut count, mut room) = (0, 0);
-    while room < len {
-        if count == 1 && !mergeable || queue.is_broken() {
-            return Err(Failure::Unfit);
-        }
-        match queue
-            .ring
-            .window()
-            .chain(count)
-            .map(|chain| (chain.readable.len(), chain.writable.len()))
-        {
-            Some((0, capacity @ HEADER_LEN..)) => {
-                count += 1;
-                room += capacity;
-            }
-            Some(_) => queue.fail("a receive buffer is read-only, or smaller than a header"),
-            None if refill(queue, len) > 0 => {}
-            None if queue.ring.window_is_full() => return Err(Failure::Unfit),
-            None => return Err(Failure::Starved),
-        }
-    }
-    Ok(count)
-}
-
-/// Checks more buffers into the window, and returns how many. The next frames are probably about
-/// `len` long, like the one at hand.
-fn refill(queue: &mut Virtqueue, len: usize) -> usize {
-    let known = queue.ring.window().len();
-    let added = queue.fill(BATCH);
-    let end = if len <= MAX_PREFETCH_LEN { len.max(HEADER_LEN + 1) } else { HEADER_LEN + 1 };
-    for chain in queue.ring.window().chains(known) {
-        chain.writable.prefetch(1);
-        chain.writable.prefetch_for_writing(HEADER_LEN..end);
-    }
-    added
 }

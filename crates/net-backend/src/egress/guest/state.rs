@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::time::Duration;
 
 use gangway_reassembly::Rules;
 use gangway_reassembly::rule_frame::{self, Answer, Request, Status};
@@ -16,21 +17,39 @@ pub(crate) enum QueueState {
     InUse,
 }
 
+/// Rules in one word, so that no poller sees half of a change.
 struct SharedRules(AtomicU64);
 
 impl SharedRules {
+    /// Enough for [`Rules::MAX_HOLD`] in microseconds.
+    const TIME_BITS: u32 = 24;
+
     fn new(rules: Rules) -> Self {
-        Self(u64::from_ne_bytes(rules.to_bytes()).into())
+        Self(Self::pack(rules).into())
+    }
+
+    fn pack(rules: Rules) -> u64 {
+        let start = u64::from(rules.enabled) << 8 | u64::from(rules.max_segments as u8);
+        let append = |word: u64, time: Duration| word << Self::TIME_BITS | time.as_micros() as u64;
+        append(append(start, rules.hold), rules.longest_hold)
     }
 
     fn get(&self) -> Rules {
-        Rules::from_bytes(self.0.load(Relaxed).to_ne_bytes())
+        let word = self.0.load(Relaxed);
+        let time = |bits: u64| Duration::from_micros(bits % (1 << Self::TIME_BITS));
+        let [enabled, max_segments, ..] = word.to_be_bytes();
+        Rules {
+            enabled: enabled != 0,
+            max_segments: max_segments.into(),
+            hold: time(word >> Self::TIME_BITS),
+            longest_hold: time(word),
+        }
     }
 
     /// Returns whether they have changed.
     fn set(&self, rules: Rules) -> bool {
-        let bits = u64::from_ne_bytes(rules.to_bytes());
-        self.0.swap(bits, Relaxed) != bits
+        let word = Self::pack(rules);
+        self.0.swap(word, Relaxed) != word
     }
 }
 

@@ -5,12 +5,13 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use gangway_rig::Network;
-use gangway_rig::nic::{HEADER_LEN, Header};
 use libc::c_int;
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::bind;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::Network;
+use crate::nic::{HEADER_LEN, Header};
 
 pub const NAME: &str = "tap0";
 /// The frames that it has room for. Some kernels allow little more.
@@ -61,10 +62,8 @@ impl<'a> Tap<'a> {
             .filter(|interface| interface.interface_name == NAME)
             .find_map(|interface| interface.address?.as_link_addr().copied());
         bind(socket.as_raw_fd(), &address.ok_or(io::ErrorKind::NotFound)?)?;
-        let message = |(header, frame): &(Header, Vec<u8>)| {
-            [&header.before(&[])[..SHORT_HEADER_LEN], frame].concat()
-        };
-        Ok(Sender { socket: socket.into(), messages: frames.iter().map(message).collect() })
+        let messages = frames.iter().map(|(header, frame)| message(*header, frame)).collect();
+        Ok(Sender { socket: socket.into(), messages })
     }
 }
 
@@ -86,6 +85,14 @@ impl Sender {
             self.socket.write_all(message).expect("the TAP has room");
         }
     }
+
+    pub fn send_one(&mut self, header: Header, frame: &[u8]) {
+        self.socket.write_all(&message(header, frame)).expect("the TAP has room");
+    }
+}
+
+fn message(header: Header, frame: &[u8]) -> Vec<u8> {
+    [&header.before(&[])[..SHORT_HEADER_LEN], frame].concat()
 }
 
 #[allow(unsafe_code)]
