@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::disks::Store;
 
-/// Runs gangway beside its peers. With no argument, that takes about five minutes and boots no guest.
+/// Runs gangway beside its peers. With no argument, that takes about eight minutes and boots no guest.
 #[derive(clap::Parser)]
 #[command(bin_name = "cargo bench --")]
 pub struct Options {

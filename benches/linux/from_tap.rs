@@ -21,6 +21,7 @@ use crate::rounds::Contender;
 
 /// Those that are timed, after one that warms up.
 const BURSTS: usize = 7;
+const MOST_BURSTS: usize = 5 * BURSTS;
 /// The bare loop writes to as much memory as the daemon does.
 const RING_LEN: usize = RING_SIZE as usize * BUFFER_LEN as usize;
 const MAX_READ_LEN: usize = OVERHEAD + (64 << 10);
@@ -67,15 +68,14 @@ pub fn from_tap(bench: &Bench, segments: usize) -> Vec<Table> {
 }
 
 /// Nothing holds a TAP back, so a burst overflows the port's ring if the client loses its CPU for a
-/// moment. Such a burst counts as the slowest, and they must be the lesser part.
+/// millisecond. Such a burst measures nothing, and is repeated.
 fn median_rate(payload: usize, mut burst: impl FnMut() -> Reading) -> f64 {
     burst();
-    let readings: Vec<_> = (0..BURSTS).map(|_| burst()).collect();
-    let rate = |it: &Reading| if it.payload == payload { it.gigabits_a_second } else { 0.0 };
-    let mut rates: Vec<_> = readings.iter().map(rate).collect();
+    let readings = (0..MOST_BURSTS).map(|_| burst());
+    let whole = readings.filter(|reading| reading.payload == payload).take(BURSTS);
+    let mut rates: Vec<_> = whole.map(|reading| reading.gigabits_a_second).collect();
+    assert_eq!(rates.len(), BURSTS, "too few of {MOST_BURSTS} bursts arrived whole");
     rates.sort_by(f64::total_cmp);
-    let arrived: Vec<_> = readings.iter().map(|reading| reading.payload).collect();
-    assert!(rates[BURSTS / 2] > 0.0, "of {payload} bytes a burst, these arrived: {arrived:?}");
     rates[BURSTS / 2]
 }
 
