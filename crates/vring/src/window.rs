@@ -104,6 +104,35 @@ impl Window {
         }
     }
 
+    /// The buffers of the chains from the one at `index` on, for as long as each is one readable buffer.
+    #[inline(always)]
+    pub fn plain_readable(&self, index: usize) -> impl Iterator<Item = GuestBytes<'_>> {
+        self.plain(index, |chain| chain.writable_start == chain.end).map(|(_, bytes)| bytes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn all_plain_writable(&self) -> impl Iterator<Item = (Head, GuestBytes<'_>)> {
+        self.plain(0, |chain| chain.writable_start == chain.start)
+    }
+
+    /// The compiler sees that each result is one piece, and drops the loops from the code that uses it.
+    #[inline(always)]
+    fn plain(
+        &self,
+        index: usize,
+        is_wanted: impl Fn(&Walked) -> bool,
+    ) -> impl Iterator<Item = (Head, GuestBytes<'_>)> {
+        let chains = self.chains.get(self.front + index..).unwrap_or_default();
+        let start = chains.first().map_or(0, |first| first.start as usize);
+        let buffers = self.walker.segments.get(start..).unwrap_or_default();
+        chains.iter().zip(buffers).map_while(move |(chain, buffer)| {
+            let one = std::slice::from_ref(buffer);
+            // SAFETY: the walker resolved every segment in its memory.
+            let bytes = unsafe { GuestBytes::new(&self.walker.memory, one, buffer.iov_len) };
+            (chain.end == chain.start + 1 && is_wanted(chain)).then_some((chain.head, bytes))
+        })
+    }
+
     /// The first chain, if it is one writable buffer of at least `len` bytes. The compiler sees that
     /// this is one piece, and drops the loops from the code that uses it.
     #[inline(always)]

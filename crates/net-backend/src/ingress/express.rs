@@ -9,6 +9,7 @@ use gangway_packet::{Checksum, Glance, Offload, ethernet};
 use gangway_reassembly::Glimpse;
 use gangway_vring::{GuestBytes, Window};
 
+use super::plain;
 use crate::counters::Tally;
 use crate::egress::Receiver;
 use crate::frame::MAX_FRAME_LEN;
@@ -33,9 +34,12 @@ impl Run<'_> {
         if to.has_open_frame() {
             return self.merge(to, now, tally);
         }
-        let moved = match Glance::len_for(&self.link) {
-            Glance::IPV4_LEN => self.pass::<{ Glance::IPV4_LEN }>(to),
-            Glance::IPV6_LEN => self.pass::<{ Glance::IPV6_LEN }>(to),
+        let plain =
+            to.open_ring().map(|ring| plain::forward(self.link, (self.window, self.first), ring));
+        let moved = match (plain, Glance::len_for(&self.link)) {
+            (Some((frames @ 1.., bytes)), _) => Moved { frames, bytes },
+            (_, Glance::IPV4_LEN) => self.pass::<{ Glance::IPV4_LEN }>(to),
+            (_, Glance::IPV6_LEN) => self.pass::<{ Glance::IPV6_LEN }>(to),
             _ => self.pass::<{ ethernet::HEADER_LEN }>(to),
         };
         tally.rx_frames += moved.frames as u64;

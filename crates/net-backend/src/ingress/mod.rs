@@ -2,6 +2,7 @@
 
 mod batch;
 mod express;
+mod plain;
 mod reader;
 mod tap;
 mod transmit;

@@ -9,7 +9,10 @@ use crate::dirty::Tracker;
 use crate::inflight::RecordId;
 use crate::packed::PackedRing;
 use crate::split::SplitRing;
-use crate::{GuestMemory, Head, Journal, RingError, RingFeatures, RingLayout, Window};
+use crate::{GuestBytes, GuestMemory, Head, Journal, RingError, RingFeatures, RingLayout, Window};
+
+/// The most chains in one call of [`Queue::fill_plain`].
+const PLAIN_BATCH: usize = 32;
 
 enum Ring {
     Split(SplitRing),
@@ -126,9 +129,31 @@ impl Queue {
     }
 
     /// Returns a chain to the driver, with `written` bytes in it, at the next `publish`.
-    #[inline(always)]
+    #[inline]
     pub fn complete(&mut self, head: Head, written: u32) {
-        let chains = std::iter::once((head, written));
+        self.complete_all(std::iter::once((head, written)));
+    }
+
+    /// Passes `write` the chains at the front that are one writable buffer, until it declines one.
+    /// Takes and completes the others with the lengths that it returned, and returns their count.
+    #[inline(always)]
+    pub fn fill_plain(&mut self, mut write: impl FnMut(GuestBytes<'_>) -> Option<u32>) -> usize {
+        let (mut done, mut count) = ([(Head::default(), 0); PLAIN_BATCH], 0);
+        for (entry, (head, room)) in done.iter_mut().zip(self.window.all_plain_writable()) {
+            let Some(written) = write(room) else { break };
+            *entry = (head, written);
+            count += 1;
+        }
+        if let Some(tracker) = &self.tracker {
+            tracker.mark_chains(&self.window, count);
+        }
+        self.window.take(count);
+        self.complete_all(done[..count].iter().copied());
+        count
+    }
+
+    #[inline(always)]
+    fn complete_all(&mut self, chains: impl Iterator<Item = (Head, u32)>) {
         match &mut self.ring {
             Ring::Split(ring) => ring.complete(chains),
             Ring::Packed(ring) => ring.complete(chains),

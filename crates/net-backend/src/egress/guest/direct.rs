@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use gangway_packet::{Checksum, Glance, flow_hash};
 use gangway_reassembly::Forecast;
-use gangway_vring::GuestBytes;
+use gangway_vring::{GuestBytes, Queue};
 
 use super::merge::RingSink;
 use super::receiver::{Receiver, Target};
@@ -25,6 +25,16 @@ impl Landing {
 }
 
 impl Receiver {
+    /// The ring that would get any frame with no offloads as it is, and at once.
+    #[inline(always)]
+    pub(crate) fn open_ring(&mut self) -> Option<&mut Queue> {
+        let [Target::Here { position }] = *self.targets else { return None };
+        let (queue, _) = self.queues.get_mut(position)?;
+        let is_direct = queue.coalescer.is_none() && queue.ring.waiting_frames() == 0;
+        let ring = queue.ring.queue.as_mut().filter(|ring| is_direct && !ring.is_broken())?;
+        Some(&mut ring.ring)
+    }
+
     /// Delivers a frame that is not a large one, if that takes no more than a copy to one buffer.
     /// The caller counts it.
     #[inline(always)]

@@ -25,7 +25,7 @@ pub(crate) struct Receiver {
     /// Each with the state that the other pollers were last told.
     pub(super) queues: Vec<(RxQueue, QueueState)>,
     /// The queues that get frames, in the same order on every poller.
-    targets: Vec<Target>,
+    pub(super) targets: Vec<Target>,
     /// The version of `state` that `targets` and the queues' rules follow.
     version: u64,
     /// The queue of the last frame, and whether the one before went there too.
