@@ -110,8 +110,14 @@ impl Window {
         self.plain(index, |chain| chain.writable_start == chain.end).map(|(_, bytes)| bytes)
     }
 
+    /// Likewise from the first chain on, for as long as each is one writable buffer.
     #[inline(always)]
-    pub(crate) fn all_plain_writable(&self) -> impl Iterator<Item = (Head, GuestBytes<'_>)> {
+    pub fn plain_writable(&self) -> impl Iterator<Item = GuestBytes<'_>> {
+        self.plain_writable_chains().map(|(_, bytes)| bytes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn plain_writable_chains(&self) -> impl Iterator<Item = (Head, GuestBytes<'_>)> {
         self.plain(0, |chain| chain.writable_start == chain.start)
     }
 
@@ -131,19 +137,6 @@ impl Window {
             let bytes = unsafe { GuestBytes::new(&self.walker.memory, one, buffer.iov_len) };
             (chain.end == chain.start + 1 && is_wanted(chain)).then_some((chain.head, bytes))
         })
-    }
-
-    /// The first chain, if it is one writable buffer of at least `len` bytes. The compiler sees that
-    /// this is one piece, and drops the loops from the code that uses it.
-    #[inline(always)]
-    pub fn plain_writable(&self, len: usize) -> Option<GuestBytes<'_>> {
-        let chain = self.chains.get(self.front)?;
-        let buffer = self.walker.segments.get(chain.start as usize)?;
-        let is_plain = chain.writable_start == chain.start && chain.end == chain.start + 1;
-        let one = std::slice::from_ref(buffer);
-        // SAFETY: the walker resolved every segment in its memory.
-        let bytes = unsafe { GuestBytes::new(&self.walker.memory, one, buffer.iov_len) };
-        (is_plain && buffer.iov_len >= len).then_some(bytes)
     }
 
     /// Some chains as one run. `None` if there are fewer, or one is partly readable.

@@ -3,6 +3,7 @@
 //! In a run, all frames have the Ethernet header of one that the switch has just sent, unchanged, to
 //! this same guest. The first frame that needs more thought ends it, and takes the general path.
 
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use gangway_packet::{Checksum, Glance, Offload, ethernet};
@@ -14,6 +15,11 @@ use crate::counters::Tally;
 use crate::egress::Receiver;
 use crate::frame::MAX_FRAME_LEN;
 use crate::header::{self, HEADER_LEN};
+
+/// While a frame of such a length is copied, the next is fetched. A shorter one was fetched with
+/// its batch.
+const FETCHED_AHEAD: RangeInclusive<usize> = 256..=2048;
+
 pub(super) struct Run<'a> {
     pub(super) link: [u8; ethernet::HEADER_LEN],
     /// The sender may leave checksums partial.
@@ -75,6 +81,11 @@ impl Run<'_> {
         let mut moved = Moved::default();
         for chain in self.window.chains(self.first) {
             let (mut rest, mut head) = (chain.readable, [0; N]);
+            if FETCHED_AHEAD.contains(&rest.len())
+                && let Some(next) = self.window.chain(self.first + moved.frames + 1)
+            {
+                next.readable.prefetch(rest.len());
+            }
             let Some(checksum) = self.check(&mut rest, &mut head) else { break };
             let Some(glance) = Glance::at(&head) else { break };
             if !to.put(glance, checksum, &head, rest) {

@@ -19,6 +19,16 @@ enum Ring {
     Packed(PackedRing),
 }
 
+impl Ring {
+    #[inline(always)]
+    fn complete(&mut self, chains: impl Iterator<Item = (Head, u32)>) {
+        match self {
+            Self::Split(ring) => ring.complete(chains),
+            Self::Packed(ring) => ring.complete(chains),
+        }
+    }
+}
+
 /// Stands for a chain from its [`Queue::accept`] to its [`Queue::answer`].
 #[derive(Clone, Copy)]
 pub struct Receipt {
@@ -131,7 +141,7 @@ impl Queue {
     /// Returns a chain to the driver, with `written` bytes in it, at the next `publish`.
     #[inline]
     pub fn complete(&mut self, head: Head, written: u32) {
-        self.complete_all(std::iter::once((head, written)));
+        self.ring.complete(std::iter::once((head, written)));
     }
 
     /// Passes `write` the chains at the front that are one writable buffer, until it declines one.
@@ -139,7 +149,7 @@ impl Queue {
     #[inline(always)]
     pub fn fill_plain(&mut self, mut write: impl FnMut(GuestBytes<'_>) -> Option<u32>) -> usize {
         let (mut done, mut count) = ([(Head::default(), 0); PLAIN_BATCH], 0);
-        for (entry, (head, room)) in done.iter_mut().zip(self.window.all_plain_writable()) {
+        for (entry, (head, room)) in done.iter_mut().zip(self.window.plain_writable_chains()) {
             let Some(written) = write(room) else { break };
             *entry = (head, written);
             count += 1;
@@ -148,16 +158,8 @@ impl Queue {
             tracker.mark_chains(&self.window, count);
         }
         self.window.take(count);
-        self.complete_all(done[..count].iter().copied());
+        self.ring.complete(done[..count].iter().copied());
         count
-    }
-
-    #[inline(always)]
-    fn complete_all(&mut self, chains: impl Iterator<Item = (Head, u32)>) {
-        match &mut self.ring {
-            Ring::Split(ring) => ring.complete(chains),
-            Ring::Packed(ring) => ring.complete(chains),
-        }
     }
 
     /// Takes and completes the first `count` chains, into which `len` bytes have been written, so that
@@ -172,10 +174,7 @@ impl Queue {
             len -= written;
             (chain.head, written)
         });
-        match &mut self.ring {
-            Ring::Split(ring) => ring.complete(chains),
-            Ring::Packed(ring) => ring.complete(chains),
-        }
+        self.ring.complete(chains);
     }
 
     /// Takes and completes the first `count` chains, to which nothing was written.

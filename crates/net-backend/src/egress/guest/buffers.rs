@@ -10,8 +10,8 @@ use crate::header::{self, HEADER_LEN};
 
 /// Buffers checked at a time.
 const BATCH: usize = 32;
-/// For a longer frame, the CPU's own prefetcher does better.
-const MAX_PREFETCH_LEN: usize = 256;
+/// For longer frames, a whole batch is too much to fetch ahead.
+pub(super) const MAX_PREFETCH_LEN: usize = 256;
 /// For a longer one, most buffers hold the middle of a frame, which is written in one sweep.
 const LARGE_LEN: usize = 16 << 10;
 

@@ -8,10 +8,10 @@ use gangway_session::{Features, Virtqueue};
 use gangway_vring::GuestBytes;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
-use super::buffers::{Failure, Gathered, refill, write};
+use super::buffers::{Failure, Gathered, MAX_PREFETCH_LEN, refill, write};
 use crate::counters::Tally;
 use crate::egress::finish::Finisher;
-use crate::frame::{Frame, Tail};
+use crate::frame::{Frame, HEAD_LEN, Tail};
 use crate::header::{self, HEADER_LEN, RECEIVE_FEATURES};
 
 /// Waiting frames delivered in a turn.
@@ -94,7 +94,16 @@ impl RxRing {
         if queue.ring.window().is_empty() {
             refill(queue, len);
         }
-        let Some(mut room) = queue.ring.window().plain_writable(len) else { return false };
+        let window = queue.ring.window();
+        let Some(mut room) = window.plain_writable().next().filter(|room| room.len() >= len) else {
+            return false;
+        };
+        // The next frame is probably as long, and its lines can cross over during this copy.
+        if len > MAX_PREFETCH_LEN
+            && let Some(next) = window.chain(1)
+        {
+            next.writable.prefetch_for_writing(HEAD_LEN..len);
+        }
         room.refresh(&header::encode(&offload, 1));
         room.write(head);
         room.copy_from(rest);
