@@ -38,7 +38,7 @@ check: lint test
 check-all:
 	@$(MAKE) check SLOW_SUITES=--always
 
-test: $(GUEST)/initramfs target/tools/promtool
+test: $(GUEST)/initramfs target/tools/promtool target/tools/gangway-24bf047
 	@$(INSTALL) build peers firmware operator
 	cargo test --workspace --locked $(AS_ROOT) --no-fail-fast
 ifdef CLOUD_HYPERVISOR
@@ -101,3 +101,8 @@ target/tools/promtool:
 	@mkdir -p $(@D)
 	@cd $(@D) && $(CURDIR)/scripts/download-package.sh 'prometheus\|promtool' && \
 		dpkg-deb --fsys-tarfile prom*.deb | tar -x --strip-components=3 ./usr/bin/promtool && rm prom*.deb
+
+# A release, from which the tests upgrade.
+target/tools/gangway-%:
+	@$(INSTALL) build
+	@scripts/build-release.sh $* $@

@@ -4,7 +4,7 @@ use crate::disks::{self, Load, READS, Store};
 use crate::guests::{self, Uplink, stock};
 use crate::ports::{self, PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
 use crate::report::Table;
-use crate::{Bench, Options, idle, linux, parts, scale};
+use crate::{Bench, Options, fleet, idle, linux, parts, scale};
 
 const STORES: [(&str, Store); 4] = [
     ("null", Store::Null),
@@ -65,6 +65,7 @@ pub fn all(options: &Options) -> Vec<Case> {
     add_linux(&mut cases);
     cases.extend([
         Set::Default.case("scale: VMs with a disk and two ports each", scale::crowds),
+        Set::Default.case("fleet: start, reload and stop", fleet::life_cycle),
         Set::Default.case("idle: three connected devices", idle::three_devices),
         Set::Further.case("restart: a disk under direct I/O", disks::restart),
     ]);

@@ -3,6 +3,7 @@
 mod bench;
 mod cases;
 mod disks;
+mod fleet;
 mod guests;
 mod huge_pages;
 mod idle;

@@ -5,6 +5,7 @@ mod cli;
 mod cloud_hypervisor;
 mod containment;
 mod exits;
+mod faults;
 mod guest_kernel;
 mod library;
 mod life_cycle;

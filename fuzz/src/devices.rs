@@ -4,7 +4,7 @@ use std::os::unix::net::UnixListener;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use gangway_blk_backend::{BlkDevice, BlkOptions, Disk, Store};
+use gangway_blk_backend::{BlkDevice, BlkOptions, Disk, OnFull, Store};
 use gangway_net_backend::{GuestOptions, NetDevice, PortOptions, Rates, Rules, Switches};
 use gangway_poll::Pool;
 use gangway_rig::nic::Nic;
@@ -19,6 +19,7 @@ pub(crate) fn disk(store: Store) -> BlkDevice {
         serial: "fuzz".into(),
         read_only: false,
         discard: true,
+        on_full: OnFull::Wait,
         block_len: 512,
         queues: 2,
         seg_max: 126,
@@ -26,14 +27,18 @@ pub(crate) fn disk(store: Store) -> BlkDevice {
         iops: None,
         bandwidth: None,
     };
-    BlkDevice::new(Arc::new(Disk::new("disk".into(), store, options)), POLLERS.clone())
+    BlkDevice::new(
+        Arc::new(Disk::new("disk".into(), store, options)),
+        POLLERS.clone(),
+        Arc::default(),
+    )
 }
 
 pub(crate) fn switches() -> Switches {
     Switches::start(&POLLERS).unwrap()
 }
 
-pub(crate) fn port(vlan: Option<u16>, switches: &mut Switches) -> NetDevice {
+pub(crate) fn port(vlan: Option<u16>, switches: &Switches) -> NetDevice {
     let port = PortOptions {
         switch: "fuzz".into(),
         vlan,

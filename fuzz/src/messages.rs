@@ -62,7 +62,7 @@ enum Attachment {
 pub(crate) fn target() -> Target {
     let mut devices: [Box<dyn Device>; 2] = [
         Box::new(devices::disk(Store::Null { len: 1 << 20 })),
-        Box::new(devices::port(None, &mut devices::switches())),
+        Box::new(devices::port(None, &devices::switches())),
     ];
     Box::new(move |input| {
         let kind = input.choose_index(devices.len())?;

@@ -10,11 +10,11 @@ use crate::{Target, devices, garble, mostly};
 const VLAN: u16 = 5;
 
 pub(crate) fn target() -> Target {
-    let mut switches = devices::switches();
+    let switches = devices::switches();
     let sends_anything = [OFFLOADS, &[VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_USO]].concat();
     let [mut sender, mut plain, mut merging, mut access] =
         [(None, &sends_anything[..]), (None, PLAIN), (None, OFFLOADS), (Some(VLAN), OFFLOADS)]
-            .map(|(vlan, features)| devices::nic(devices::port(vlan, &mut switches), features));
+            .map(|(vlan, features)| devices::nic(devices::port(vlan, &switches), features));
     Box::new(move |input| {
         let flow = Flow { ipv6: input.arbitrary()?, port: input.int_in_range(0..=3)? };
         let (is_tagged, count) = (input.ratio(1, 4)?, *input.choose(&[1, 1, 3, 40])?);

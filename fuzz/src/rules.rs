@@ -9,7 +9,7 @@ use gangway_rig::nic::OFFLOADS;
 use crate::{Target, devices, garble, mostly};
 
 pub(crate) fn target() -> Target {
-    let mut nic = devices::nic(devices::port(None, &mut devices::switches()), OFFLOADS);
+    let mut nic = devices::nic(devices::port(None, &devices::switches()), OFFLOADS);
     let limits = Rules { hold: devices::MAX_HOLD, ..Rules::default() };
     let mut in_force = Rules::default();
     Box::new(move |input| {

@@ -21,15 +21,25 @@ fn the_image_is_flushed_and_its_lock_goes_to_whoever_runs_the_guest() {
     let mut load = DiskLoad::connect(&source.path("disk.sock"), false, 0);
     load.run(100);
 
-    // A stop alone is no migration.
-    load.connection.stop(&load.queue).unwrap();
+    // A guest that runs keeps its image.
     let mut early =
         gangway_pmd::raw::Connection::open(&target.path("disk.sock"), &[], &load.memory).unwrap();
     assert!(early.start(&load.queue, 0).is_err());
     target.wait_for_log("it is in use");
     let resize = format!("resize --control {} disk 1G", target.path("control.sock").display());
     assert_refused(target.directory.path(), &resize, "its guest runs elsewhere");
-    load.reconnect(Base::Used);
+
+    // So does one that is paused, until it turns up elsewhere.
+    for next in [&target, &source] {
+        load.run(100);
+        load.connection.stop(&load.queue).unwrap();
+        assert!(is_locked());
+        load.socket = next.path("disk.sock");
+        // The connection stays, as after a migration.
+        let _old_vmm = load.connection.frontend.clone();
+        load.reconnect(Base::Used);
+        assert!(store.contents().syncs > 0);
+    }
 
     // To the target, back again, and a migration that fails.
     for next in [&target, &source, &source] {

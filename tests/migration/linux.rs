@@ -85,6 +85,43 @@ fn a_guest_with_packed_rings_moves_between_two_daemons() {
 }
 
 #[test]
+fn a_paused_guest_takes_its_image_along_by_migration_and_by_a_saved_file() {
+    let first = Host::start("--blk socket=disk.sock,path=disk.img");
+    let image = first.path("disk.img");
+    let second =
+        Host::start(&format!("--blk socket=disk.sock,path={},incoming=on", image.display()));
+    let launch = |host: &Host, more: &str| {
+        let machine = format!("{} {more}", Monitor::ARGUMENTS);
+        let config = GuestConfig { disks: &["disk.sock"], machine: &machine, ..GuestConfig::BARE };
+        let start = if more.is_empty() { Guest::boot } else { Guest::launch };
+        (start(host.directory.path(), config), Monitor::connect(host.directory.path()))
+    };
+    let send = |monitor: &mut Monitor, to: &str| {
+        monitor.execute("stop", json!({}));
+        monitor.execute("migrate-set-parameters", json!({ "max-bandwidth": 1 << 30 }));
+        monitor.execute("migrate", json!({ "uri": to }));
+        await_report(monitor, |_| false);
+    };
+    let go_on = |(guest, monitor): &mut (Guest, Monitor)| {
+        await_report(monitor, |_| false);
+        monitor.execute("cont", json!({}));
+        guest.reverify_disk("vda", 2);
+        guest.verify_disk("vda", 2);
+    };
+    let mut source = launch(&first, "");
+    source.0.verify_disk("vda", 2);
+    let address = format!("unix:{}", second.path("migration.sock").display());
+    let mut target = launch(&second, &format!("-incoming {address}"));
+    send(&mut source.1, &address);
+    go_on(&mut target);
+
+    let file = format!("file:{}", first.path("saved").display());
+    send(&mut target.1, &file);
+    drop((source, target));
+    go_on(&mut launch(&first, &format!("-incoming {file}")));
+}
+
+#[test]
 fn a_guest_that_qemu_announces_is_heard_in_its_vlans() {
     let host = Host::start(&format!("{PORT} --net socket=listener.sock,vlan=10"));
     let config = GuestConfig { machine: Monitor::ARGUMENTS, ..NET };

@@ -4,7 +4,7 @@ use std::fs;
 
 use gangway_rig::{command, run};
 
-use super::{assert_daemon_refuses, serve};
+use crate::support::*;
 
 const DEVICES: &str = r#"
 [[blk]]
@@ -25,7 +25,7 @@ mode = "client"
 
 #[test]
 fn qemu_takes_odd_paths_through_a_shell() {
-    let host = serve(DEVICES, "");
+    let host = serve_file(DEVICES, "");
     let flags = host.control("args", "disk net --vmm qemu --memory 64M --queues 4");
     let line = format!(
         "echo quit | qemu-system-x86_64 -nodefaults -display none -S -monitor stdio -global virtio-net-pci.romfile= {flags}"
@@ -44,7 +44,7 @@ fn qemu_takes_odd_paths_through_a_shell() {
 
 #[test]
 fn cloud_hypervisor_gets_one_flag_for_each_kind() {
-    let host = serve(DEVICES, "");
+    let host = serve_file(DEVICES, "");
     let flags = host.control("args", "net disk other --vmm cloud-hypervisor --queues 2");
     let words = shlex::split(&flags.replace(host.directory.path().to_str().unwrap(), "")).unwrap();
     let expected = [
@@ -61,7 +61,7 @@ fn cloud_hypervisor_gets_one_flag_for_each_kind() {
 
 #[test]
 fn libvirts_schema_validates_the_xml() {
-    let host = serve(DEVICES, "");
+    let host = serve_file(DEVICES, "");
     for flags in ["", "--confidential --queues 2"] {
         let xml = host.control("args", &format!("disk net other --vmm libvirt {flags}"));
         let domain =

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use gangway_rig::{Daemon, command, run};
 
-use super::{json, serve, states};
 use crate::support::*;
 
 const SAVED_BY_A_PERSON: &str = r#"# Données de José
@@ -104,8 +103,8 @@ fn a_mistake_is_refused_with_its_file_line_and_cause() {
 }
 
 #[test]
-fn a_device_from_the_file_fails_alone_until_a_reload_finds_it_mended() {
-    let host = serve(
+fn a_device_from_the_file_fails_alone_until_it_is_mended() {
+    let host = serve_file(
         "[[blk]]\nsocket = 'late.sock'\npath = 'late.img'\n[[blk]]\nsocket = 'disk.sock'\npath = 'disk.img'\n\
          [[net]]\nsocket = 'missing/net.sock'",
         "",
@@ -117,8 +116,9 @@ fn a_device_from_the_file_fails_alone_until_a_reload_finds_it_mended() {
     Disk::connect(&host, "disk.sock").assert_works();
 
     fs::write(host.path("late.img"), image()).unwrap();
-    super::assert_daemon_refuses(&host, "reload", "", "not every device runs");
+    assert_daemon_refuses(&host, "reload", "", "not every device runs");
     Disk::connect(&host, "late.sock").assert_works();
     fs::create_dir(host.path("missing")).unwrap();
-    assert_eq!(json(&host, "reload", "")["restarted"], serde_json::json!(["net"]));
+    assert_eq!(answer(&host, "reload", "")["failed"], serde_json::json!([]));
+    assert_eq!(states(&host), "late waiting, disk waiting, net waiting");
 }

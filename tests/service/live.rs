@@ -8,7 +8,6 @@ use std::time::Duration;
 use gangway_rig::{Network, command, run, wait_until};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
-use super::{assert_daemon_refuses, json, states};
 use crate::support::*;
 
 #[test]
@@ -19,7 +18,7 @@ fn devices_come_and_go_live_and_outlast_a_crash() {
         host.control("add", "blk socket=disk.sock,path=disk.img,socket-owner=nobody"),
         "disk is added"
     );
-    assert_eq!(json(&host, "add", "net socket=net.sock")["state"], "waiting");
+    assert_eq!(answer(&host, "add", "net socket=net.sock")["state"], "waiting");
     host.control("add", "uplink tap=tap0");
     host.control("add", "blk socket=brief.sock,null=1M");
     host.control("remove", "brief");
@@ -102,7 +101,7 @@ fn limits_change_under_a_waiting_guest() {
     assert!(disk.read(0, 1 << 20).is_ok());
     disk.submit(VIRTIO_BLK_T_IN, 0, &[], &[]);
     assert_eq!(disk.queue.wait(Duration::from_millis(600)).unwrap(), None);
-    assert!(json(&host, "set", "disk --unset bandwidth")["keys"]["bandwidth"].is_null());
+    assert!(answer(&host, "set", "disk --unset bandwidth")["keys"]["bandwidth"].is_null());
     assert_eq!(disk.finish().0, OK);
 
     let [mut sender, mut receiver] =
@@ -144,6 +143,7 @@ fn a_hung_disk_that_is_being_removed_holds_up_no_report() {
             assert_daemon_refuses(&host, "remove", "--force disk", "still waits for its store")
         });
         wait_until("it is off the list", || !states(&host).contains("disk"));
+        assert!(host.control("list", "").contains("stopping"));
         removal.join().unwrap();
     });
     host.control("add", "blk socket=next.sock,null=1M");

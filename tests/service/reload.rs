@@ -5,7 +5,6 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{assert_daemon_refuses, serve, states};
 use crate::support::*;
 
 fn disk(name: &str, more: &str) -> String {
@@ -16,7 +15,7 @@ fn disk(name: &str, more: &str) -> String {
 fn a_reload_touches_only_what_differs() {
     let before =
         [disk("same", ""), disk("slowed", ""), disk("remade", ""), disk("gone", "")].concat();
-    let host = serve(&before, "--blk socket=flag.sock,null=1M");
+    let host = serve_file(&before, "--blk socket=flag.sock,null=1M");
     host.control("add", "blk socket=live.sock,null=1M");
     let mut untouched = ["same", "slowed", "flag", "live"]
         .map(|name| Disk::connect(&host, &format!("{name}.sock")));
@@ -48,7 +47,7 @@ fn a_reload_touches_only_what_differs() {
 
 #[test]
 fn a_bad_file_changes_nothing() {
-    let host = serve("[[blk]]\nsocket = 'disk.sock'\npath = 'disk.img'", "");
+    let host = serve_file("[[blk]]\nsocket = 'disk.sock'\npath = 'disk.img'", "");
     host.control("add", "blk socket=live.sock,null=1M");
     let mut running = Disk::connect(&host, "disk.sock");
     for (text, cause) in [
@@ -71,7 +70,7 @@ fn a_bad_file_changes_nothing() {
 
 #[test]
 fn a_new_device_that_cannot_start_fails_alone() {
-    let host = serve("", "");
+    let host = serve_file("", "");
     fs::write(
         host.path("gangway.toml"),
         disk("good", "[[blk]]\nsocket = 'bad.sock'\npath = 'missing.img'"),
@@ -83,12 +82,12 @@ fn a_new_device_that_cannot_start_fails_alone() {
 
 #[test]
 fn the_file_takes_over_a_live_device_and_outranks_a_live_change_once_it_changes() {
-    let mut host = serve(&disk("listed", "iops = 100"), "");
+    let mut host = serve_file(&disk("listed", "iops = 100"), "");
     host.control("add", "blk socket=live.sock,null=1M");
     host.control("set", "listed iops=200");
     let mut live = Disk::connect(&host, "live.sock");
     let shown = |host: &Host, at: usize| {
-        let device = &super::json(host, "list", "")["devices"][at];
+        let device = &answer(host, "list", "")["devices"][at];
         json!([device["origin"], device["keys"]["iops"]])
     };
     fs::write(host.path("gangway.toml"), disk("listed", "iops = 100") + &disk("live", "")).unwrap();

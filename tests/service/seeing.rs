@@ -7,7 +7,6 @@ use std::path::Path;
 
 use gangway_rig::{Guest, GuestConfig, Network, Process, command, run, wait_until};
 
-use super::assert_daemon_refuses;
 use crate::support::*;
 
 const ODD_NAME: &str = "é\"<b>\\$x";

@@ -1,4 +1,5 @@
 mod checks;
+mod control;
 mod disk;
 mod fake_store;
 mod guest_load;
@@ -10,6 +11,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
 pub use checks::*;
+pub use control::*;
 pub use disk::*;
 pub use fake_store::*;
 pub use gangway_rig::frames::*;

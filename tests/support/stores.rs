@@ -1,10 +1,12 @@
 //! Loop devices and mounts, which go away with their owners.
 
 use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use gangway_rig::{command, run};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 pub struct LoopDevice(pub PathBuf);
 
@@ -46,9 +48,33 @@ impl Mount {
         Self(directory)
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Makes a file that takes up no room.
+    pub fn add_sparse(&self, name: &str, len: u64) -> PathBuf {
+        File::create(self.path(name)).unwrap().set_len(len).unwrap();
+        self.path(name)
+    }
+
+    /// Takes all the room that is left, until the result is dropped.
+    pub fn fill(&self) -> NamedTempFile {
+        let mut filler = NamedTempFile::new_in(self.0.path()).unwrap();
+        while filler.write_all(&[1; 4096]).is_ok() {}
+        filler
+    }
+
+    /// Every write waits, beyond the reach of any signal, until the result is dropped. Drop that
+    /// before any process that may be waiting.
+    pub fn freeze(&self) -> Frozen<'_> {
+        run(command("fsfreeze", "--freeze").arg(self.0.path()));
+        Frozen(self)
+    }
+
     /// Makes a file that has reached the device, and returns its path.
     pub fn add(&self, name: &str, bytes: &[u8]) -> PathBuf {
-        let path = self.0.path().join(name);
+        let path = self.path(name);
         std::fs::write(&path, bytes).unwrap();
         File::open(&path).unwrap().sync_all().unwrap();
         path
@@ -59,4 +85,50 @@ impl Drop for Mount {
     fn drop(&mut self) {
         run(command("umount", "--lazy").arg(self.0.path()));
     }
+}
+
+pub struct Frozen<'a>(&'a Mount);
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        run(command("fsfreeze", "--unfreeze").arg(self.0.0.path()));
+    }
+}
+
+/// A file system whose server never answers, not even a lookup.
+pub struct DeadMount {
+    directory: TempDir,
+    server: Option<File>,
+}
+
+impl DeadMount {
+    pub fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let server = File::options().read(true).write(true).open("/dev/fuse").unwrap();
+        let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", server.as_raw_fd());
+        let (flags, options) = (nix::mount::MsFlags::empty(), Some(options.as_str()));
+        nix::mount::mount(Some("dead"), directory.path(), Some("fuse"), flags, options).unwrap();
+        Self { directory, server: Some(server) }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+}
+
+impl Drop for DeadMount {
+    fn drop(&mut self) {
+        self.server = None;
+        nix::mount::umount2(self.directory.path(), nix::mount::MntFlags::MNT_DETACH).unwrap();
+    }
+}
+
+/// Locks all of an image, as cloud-hypervisor does, until the result is dropped.
+pub fn lock_image(path: &Path) -> File {
+    let file = File::options().write(true).open(path).unwrap();
+    let whole =
+        libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    let lock = || nix::fcntl::fcntl(&file, nix::fcntl::FcntlArg::F_OFD_SETLK(&whole)).is_ok();
+    gangway_rig::wait_until("the image can be locked", lock);
+    file
 }

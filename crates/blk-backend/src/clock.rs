@@ -1,6 +1,6 @@
 //! Adds up how long requests take, with one look at the time for all that end in a turn.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) struct RequestClock {
     origin: Instant,
@@ -17,6 +17,10 @@ impl RequestClock {
     #[inline]
     pub(crate) fn nanos(&self, time: Instant) -> u64 {
         (time - self.origin).as_nanos() as u64
+    }
+
+    pub(crate) fn time(&self, nanos: u64) -> Instant {
+        self.origin + Duration::from_nanos(nanos)
     }
 
     #[inline]

@@ -5,7 +5,8 @@ use std::error::Error;
 use std::sync::Arc;
 
 use gangway_poll::{Pool, TaskHandle};
-use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
+use gangway_session::{Arrival, Device, DeviceStatus, Features, Virtqueue};
+use gangway_vring::DeviceStamp;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_CONFIG_WCE, VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH,
     VIRTIO_BLK_F_MQ, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
@@ -14,7 +15,7 @@ use virtio_bindings::virtio_blk::{
 
 use crate::queue::RequestTask;
 use crate::write_cache::{Durability, Toggle};
-use crate::{Disk, Store, config_space};
+use crate::{Disk, OnFull, PastGuests, config_space};
 
 /// What this VMM has had to do with the write-cache toggle.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,11 +32,15 @@ pub struct BlkDevice {
     pollers: Pool,
     running: HashMap<usize, TaskHandle<RequestTask>>,
     contact: Contact,
+    has_read_config: bool,
+    past_guests: Arc<PastGuests>,
 }
 
 impl BlkDevice {
-    pub fn new(disk: Arc<Disk>, pollers: Pool) -> Self {
-        Self { disk, pollers, running: HashMap::new(), contact: Contact::Nothing }
+    /// `past_guests` is that of the socket's path, and outlasts the device.
+    pub fn new(disk: Arc<Disk>, pollers: Pool, past_guests: Arc<PastGuests>) -> Self {
+        let (running, contact) = (HashMap::new(), Contact::Nothing);
+        Self { disk, pollers, running, contact, has_read_config: false, past_guests }
     }
 
     fn durability(&mut self, negotiated: Features, is_inherited: bool) -> Durability {
@@ -99,6 +104,7 @@ impl Device for BlkDevice {
 
     fn read_config(&mut self) -> Vec<u8> {
         self.contact = self.contact.max(Contact::Read);
+        self.has_read_config = true;
         config_space::encode(&self.disk)
     }
 
@@ -127,23 +133,26 @@ impl Device for BlkDevice {
         }
     }
 
-    fn arrive(&mut self, inflight_log: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>> {
-        match &self.disk.store {
-            Store::Image(image) => Ok(image.take_over(inflight_log)?),
-            Store::Null { .. } => Ok(()),
-        }
+    fn stamp(&self) -> DeviceStamp {
+        self.disk.identity().stamp()
+    }
+
+    fn arrive(&mut self, guest: Arrival) -> Result<(), Box<dyn Error + Send + Sync>> {
+        self.past_guests.admit(guest, self.has_read_config, &self.disk)?;
+        Ok(self.disk.take_over(guest.log)?)
     }
 
     fn depart(&mut self) {
-        // The next host does not see this one's page cache.
-        match (self.disk.sync(), &self.disk.store) {
-            (Err(error), _) => self
-                .disk
-                .status
-                .warn(format_args!("cannot flush, so the image stays locked: {error}")),
-            (Ok(()), Store::Image(image)) => image.hand_over(),
-            (Ok(()), Store::Null { .. }) => {}
-        }
+        self.disk.rest();
+        self.disk.hand_over_if_at_rest();
+    }
+
+    fn rest(&mut self) {
+        self.disk.rest();
+    }
+
+    fn may_hand_requests_back(&self) -> bool {
+        self.disk.options.on_full == OnFull::Wait
     }
 
     fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
@@ -162,7 +171,7 @@ impl Device for BlkDevice {
     }
 
     fn disconnected(&mut self) {
-        self.contact = Contact::Nothing;
+        (self.contact, self.has_read_config) = (Contact::Nothing, false);
         self.disk.write_cache.set(Toggle::On);
     }
 }

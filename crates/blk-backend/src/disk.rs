@@ -2,15 +2,27 @@
 
 use std::io;
 use std::num::NonZeroU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use gangway_poll::Throttle;
-use gangway_session::DeviceStatus;
+use gangway_session::{Condition, DeviceStatus, Trouble};
+use gangway_vring::DeviceStamp;
 
+use crate::health::Health;
+use crate::helpers::Helpers;
+use crate::store::Identity;
 use crate::write_cache::WriteCache;
-use crate::{BlkCounters, SECTOR_LEN, SERIAL_LEN, Store};
+use crate::{BlkCounters, DiskId, Image, ImageError, SECTOR_LEN, SERIAL_LEN, Store};
+
+/// What becomes of a write for which the store has no room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnFull {
+    Wait,
+    Fail,
+}
 
 #[derive(Clone)]
 pub struct BlkOptions {
@@ -19,6 +31,7 @@ pub struct BlkOptions {
     pub read_only: bool,
     /// The guest may free the store's space.
     pub discard: bool,
+    pub on_full: OnFull,
     /// The sector size that the guest is told of.
     pub block_len: u32,
     pub queues: u16,
@@ -54,7 +67,13 @@ pub struct Disk {
     pub throttle: Throttle,
     /// How many slots the queues have.
     pub(crate) slots: Arc<AtomicUsize>,
+    pub(crate) helpers: Arc<Helpers>,
+    pub(crate) health: Arc<Health>,
     pub(crate) write_cache: WriteCache,
+    /// The ID of a disk whose guests may carry on here, or zero.
+    resumes: AtomicU64,
+    /// Whether a guest's queues run. Held while the image's lock changes hands.
+    is_in_use: Mutex<bool>,
     sectors: AtomicU64,
     resizing: Mutex<()>,
 }
@@ -73,7 +92,11 @@ impl Disk {
             serial: std::array::from_fn(|at| serial.get(at).copied().unwrap_or(0)),
             throttle: Throttle::new(options.iops, options.bandwidth),
             slots: Arc::default(),
+            helpers: Arc::default(),
+            health: Arc::default(),
             write_cache: WriteCache::default(),
+            resumes: 0.into(),
+            is_in_use: false.into(),
             sectors: sectors_in(len, options.block_len).into(),
             resizing: Mutex::default(),
             options,
@@ -85,10 +108,95 @@ impl Disk {
         self.sectors.load(Acquire)
     }
 
-    /// A complaint, if the image did not look raw when it was opened.
-    pub fn foreign_header(&self) -> Option<String> {
+    pub fn image(&self) -> Option<&Image> {
+        match &self.store {
+            Store::Image(image) => Some(image),
+            Store::Null { .. } => None,
+        }
+    }
+
+    pub fn id(&self) -> DiskId {
+        self.identity().id
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
+        self.image().map_or(&Identity::NULL, |image| &image.identity)
+    }
+
+    /// The operator vouches that this disk has the data of that other one.
+    pub fn set_resumes(&self, other: Option<DiskId>) {
+        self.resumes.store(other.map_or(0, |id| id.0), Relaxed);
+    }
+
+    /// Whether a guest of the disk with this stamp may carry on here. It may block.
+    pub(crate) fn succeeds(&self, stamp: DeviceStamp) -> bool {
+        stamp[0] == self.resumes.load(Relaxed) || self.identity().is(stamp)
+    }
+
+    /// What keeps its requests from succeeding.
+    pub fn trouble(&self) -> Option<Trouble> {
         let Store::Image(image) = &self.store else { return None };
-        image.foreign_header()
+        let lost = image.syncs.failure().map(|error| {
+            let cause = format_args!("its store has lost writes, so every flush fails: {error}");
+            Trouble::new(Condition::StoreFailing, cause)
+        });
+        lost.or_else(|| self.health.trouble(Instant::now()))
+    }
+
+    /// Whether its store is taking long over a request.
+    pub fn is_lagging(&self) -> bool {
+        self.health.lags_since().is_some()
+    }
+
+    pub fn may_sync_slowly(&self) -> bool {
+        let Store::Image(image) = &self.store else { return false };
+        !image.read_only && !image.geometry.in_memory
+    }
+
+    /// A guest starts a queue here. It blocks.
+    pub(crate) fn take_over(&self, inflight_log: Option<u64>) -> Result<(), ImageError> {
+        let mut is_in_use = self.is_in_use();
+        if let Store::Image(image) = &self.store {
+            image.take_over(inflight_log)?;
+        }
+        *is_in_use = true;
+        Ok(())
+    }
+
+    pub(crate) fn rest(&self) {
+        *self.is_in_use() = false;
+    }
+
+    pub(crate) fn is_asked_for(&self) -> bool {
+        let is_at_rest = self.is_in_use.try_lock().is_ok_and(|is_in_use| !*is_in_use);
+        is_at_rest && matches!(&self.store, Store::Image(image) if image.is_asked_for())
+    }
+
+    /// Flushes the image and unlocks it, for the guest's next back end. It blocks.
+    pub(crate) fn hand_over_if_at_rest(&self) {
+        let is_in_use = self.is_in_use();
+        let (Store::Image(image), false) = (&self.store, *is_in_use) else { return };
+        // The next host does not see this one's page cache.
+        match self.sync() {
+            Ok(()) => image.hand_over(),
+            Err(error) => {
+                self.status.warn(format_args!("cannot flush, so the image stays locked: {error}"));
+            }
+        }
+    }
+
+    /// Flushes the image and unlocks it for good, whoever still has a reference to the disk. Its
+    /// queues must have stopped. It blocks.
+    pub fn close(&self) -> io::Result<()> {
+        let (_no_resize, outcome) = (self.resizing.lock(), self.sync());
+        if let Store::Image(image) = &self.store {
+            image.hand_over();
+        }
+        outcome
+    }
+
+    fn is_in_use(&self) -> MutexGuard<'_, bool> {
+        self.is_in_use.lock().expect("nothing panics under this lock")
     }
 
     /// Makes every completed write durable. It blocks.

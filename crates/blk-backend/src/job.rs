@@ -9,8 +9,9 @@ use rustix::io::Errno;
 use crate::claims::ClaimId;
 use crate::cursor::{Cursor, Method};
 use crate::request::{Kind, Work};
+use crate::retry::Lack;
 use crate::syncs::{SyncTicket, SyncTurn};
-use crate::{Image, Tally};
+use crate::{Image, OnFull, Tally};
 
 pub(crate) enum Next {
     /// Make this call on the poller's thread.
@@ -18,6 +19,8 @@ pub(crate) enum Next {
     Submit(Call, Start),
     /// Ask again once the waker has been used.
     Wait,
+    /// The last call has done no harm, and can be made again in a while.
+    Retry(Lack),
     Done(Result<(), Errno>),
 }
 
@@ -33,8 +36,12 @@ pub(crate) struct Job {
     cursor: Cursor,
     claim: Option<ClaimId>,
     must_sync: bool,
+    waits_for_room: bool,
     /// The last call, and where it began.
     call: (Call, Start),
+    has_begun: bool,
+    /// Why the last call must be made again.
+    lack: Option<Lack>,
     /// A call has been refused for having to wait.
     needs_helper: bool,
 }
@@ -42,7 +49,7 @@ pub(crate) struct Job {
 impl Job {
     /// With `durable`, a change to the image counts as done only after a sync.
     #[inline]
-    pub(crate) fn new(work: &Work, durable: bool, image: &Image) -> Self {
+    pub(crate) fn new(work: &Work, durable: bool, on_full: OnFull, image: &Image) -> Self {
         let method = match work.kind {
             Kind::Read | Kind::Flush => Method::Read,
             Kind::Write => Method::Write,
@@ -63,13 +70,20 @@ impl Job {
                 Kind::Write | Kind::Zero { .. } => durable,
                 Kind::Flush => !image.read_only,
             },
+            // A discard is only a hint, and those behind it may be the ones that make room.
+            waits_for_room: on_full == OnFull::Wait && work.kind != Kind::Discard,
             call: (Call::Sync, Start::OnPoller),
+            has_begun: false,
+            lack: None,
             needs_helper: false,
         }
     }
 
     #[inline]
     pub(crate) fn next(&mut self, transfer: &mut Transfer, image: &Image, waker: &Waker) -> Next {
+        if let Some(lack) = self.lack.take() {
+            return Next::Retry(lack);
+        }
         loop {
             match self.stage {
                 Stage::Claiming(id) if !image.claims.is_granted(id, waker) => return Next::Wait,
@@ -92,6 +106,7 @@ impl Job {
     /// the same: for its journal, its metadata, or room in its device's queue.
     #[inline]
     fn route(&mut self, call: Call, transfer: &mut Transfer, image: &Image) -> Next {
+        self.has_begun = true;
         let in_tail = call != Call::Sync && self.cursor.is_in_tail();
         transfer.use_file(image.file(in_tail));
         let store = &image.geometry;
@@ -107,7 +122,7 @@ impl Job {
             }
             // Even a read that only looks in the cache starts read-ahead when it misses.
             Call::Read { .. } if store.direct.is_none() && image.awaited.load(Relaxed) == 0 => {
-                Start::IfCached
+                Start::OnPoller
             }
             _ => Start::OnHelper,
         };
@@ -116,6 +131,17 @@ impl Job {
             image.awaited.fetch_add(1, Relaxed);
         }
         Next::Submit(call, start)
+    }
+
+    #[inline]
+    pub(crate) fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
+    /// Whether the last call could take up a thread.
+    #[inline]
+    pub(crate) fn has_helper(&self) -> bool {
+        self.call.1 != Start::OnPoller
     }
 
     #[inline]
@@ -137,17 +163,27 @@ impl Job {
         }
         match (self.call, result) {
             // No thread could be had, so the store was never asked.
-            ((Call::Sync, Start::OnThread), Err(Errno::CANCELED)) => {
-                image.syncs.withdraw();
-                self.stage = Stage::Done(Err(Errno::CANCELED));
+            ((call, Start::OnHelper | Start::OnThread), Err(Errno::CANCELED)) => {
+                if call == Call::Sync {
+                    image.syncs.withdraw();
+                }
+                self.lack = Some(Lack::Thread);
             }
+            // Even for lack of room: the kernel has dropped what it could not write back.
             ((Call::Sync, _), _) => {
                 tally.syncs += 1;
                 image.syncs.finish(result.map(drop));
             }
             (_, Err(Errno::INTR)) => {}
-            ((_, Start::IfCached), Err(Errno::OPNOTSUPP)) => self.needs_helper = true,
-            (_, Err(Errno::AGAIN)) if !self.needs_helper => self.needs_helper = true,
+            (_, Err(Errno::NOSPC | Errno::DQUOT)) if self.waits_for_room => {
+                self.lack = Some(Lack::Room);
+            }
+            ((Call::Read { .. } | Call::Write { .. }, _), Err(Errno::OPNOTSUPP))
+            | (_, Err(Errno::AGAIN))
+                if !self.needs_helper =>
+            {
+                self.needs_helper = true;
+            }
             ((call, _), _) => {
                 if let Err(error) = self.cursor.record(call, result, transfer) {
                     self.end_calls(Err(error), image);
@@ -156,11 +192,17 @@ impl Job {
         }
     }
 
+    /// It must have no call under way.
     #[inline]
-    fn end_calls(&mut self, outcome: Result<(), Errno>, image: &Image) {
+    pub(crate) fn release_claim(&mut self, image: &Image) {
         if let Some(id) = self.claim.take() {
             image.claims.release(id);
         }
+    }
+
+    #[inline]
+    fn end_calls(&mut self, outcome: Result<(), Errno>, image: &Image) {
+        self.release_claim(image);
         self.stage = match outcome {
             Ok(()) if self.must_sync => Stage::Syncing(image.syncs.ticket()),
             _ => Stage::Done(outcome),

@@ -2,17 +2,23 @@
 //!
 //! A [`queue`] reads each chain as a [`request`], and makes a [`job`] of it. The job waits for the
 //! disk's [`claims`] and [`syncs`] where it must, and a [`cursor`] cuts it into calls on the
-//! [`store`].
+//! [`store`]. One that finds no room there, or no thread, joins its queue's [`retry`] line.
 
+mod answer;
 mod claims;
 mod clock;
 mod config_space;
 mod cursor;
 mod device;
 mod disk;
+mod guests;
+mod handover;
+mod health;
+mod helpers;
 mod job;
 mod queue;
 mod request;
+mod retry;
 mod slots;
 mod store;
 mod syncs;
@@ -20,9 +26,11 @@ mod waiters;
 mod write_cache;
 
 pub use device::BlkDevice;
-pub use disk::{BlkOptions, Disk, ResizeError};
+pub use disk::{BlkOptions, Disk, OnFull, ResizeError};
+pub use guests::PastGuests;
+pub use handover::hand_over_on_request;
 pub use request::{SECTOR_LEN, SERIAL_LEN};
-pub use store::{Image, ImageError, ImageOptions, Store};
+pub use store::{BLKGETDISKSEQ, DiskId, Image, ImageError, ImageOptions, LockHolder, Store};
 
 gangway_session::counters! {
     /// Requests that succeeded, by type, those that failed, the syncs of the store, and the time

@@ -7,15 +7,18 @@ use std::time::Instant;
 
 use gangway_poll::{Call, Context, Memory, Pause, Start, Task, Transfer};
 use gangway_session::Virtqueue;
-use gangway_vring::GuestBytes;
 use rustix::io::Errno;
 
+use crate::answer::{answer, refuse, succeed};
 use crate::clock::RequestClock;
+use crate::health::Reporter;
+use crate::helpers::HelperQueue;
 use crate::job::{Job, Next};
 use crate::request::{Action, Kind, Request, Status, Unanswerable, Work};
+use crate::retry::RetryLine;
 use crate::slots::{Slot, Slots};
 use crate::write_cache::Durability;
-use crate::{Disk, Store, Tally};
+use crate::{Disk, OnFull, Store, Tally};
 
 /// Requests a turn. Small enough that the driver refills one batch while we serve the next.
 const BATCH: usize = 16;
@@ -32,6 +35,9 @@ pub(crate) struct RequestTask {
     /// The transfers whose jobs can go on, and those that wait for the waker.
     ready: VecDeque<Box<Transfer>>,
     waiting: VecDeque<Box<Transfer>>,
+    retries: RetryLine,
+    helpers: HelperQueue,
+    reporter: Reporter,
     /// Of the requests that have a call under way.
     bytes_with_store: u64,
     waker: Option<Waker>,
@@ -44,6 +50,9 @@ pub(crate) struct RequestTask {
 impl RequestTask {
     pub(crate) fn new(queue: Virtqueue, disk: Arc<Disk>, durability: Durability) -> Self {
         Self {
+            retries: RetryLine::default(),
+            helpers: HelperQueue::new(Arc::clone(&disk.helpers), queue.index()),
+            reporter: Reporter::new(Arc::clone(&disk.health), queue.index(), Instant::now()),
             queue,
             durability,
             slots: Slots::new(Arc::clone(&disk.slots)),
@@ -61,7 +70,10 @@ impl RequestTask {
 
     #[inline]
     fn may_admit(&self) -> bool {
-        !self.pause.is_on() && self.slots.have_room() && !self.queue.is_broken()
+        !self.pause.is_on()
+            && !self.retries.is_formed()
+            && self.slots.have_room()
+            && !self.queue.is_broken()
     }
 
     fn admit_batch(&mut self, now: Instant) -> bool {
@@ -104,8 +116,8 @@ impl RequestTask {
             (Action::Identify, _) => data.write(&disk.serial) as u32 + answer(Status::Ok, status),
             (Action::Work(work), Store::Null { .. }) => succeed(&work, status, &mut self.tally),
             (Action::Work(work), Store::Image(image)) => {
-                let job =
-                    Job::new(&work, disk.write_cache.is_write_through(self.durability), image);
+                let durable = disk.write_cache.is_write_through(self.durability);
+                let job = Job::new(&work, durable, disk.options.on_full, image);
                 let mut transfer = self.slots.occupy((work, job), status, image);
                 transfer.guest.hold(data);
                 let slot = &mut self.slots.all[transfer.tag];
@@ -125,12 +137,18 @@ impl RequestTask {
     fn run_jobs(&mut self, cx: &mut Context<'_>) -> bool {
         let Store::Image(image) = &self.disk.store else { return false };
         let waker = self.waker.get_or_insert_with(|| cx.waker());
-        let (any, mut bytes) = (!self.ready.is_empty(), 0);
+        let mut bytes = 0;
+        let mut any = self.helpers.submit_granted(cx);
         while bytes < TURN_BYTES
-            && let Some(mut transfer) = self.ready.pop_front()
+            && let Some(mut transfer) = self.ready.pop_front().or_else(|| self.retries.next(cx.now))
         {
-            let Slot { receipt, admitted_at, work, job, status } =
+            any = true;
+            let Slot { receipt, admitted_at, serial, work, job, status } =
                 &mut self.slots.all[transfer.tag];
+            if self.retries.holds_up(transfer.tag) && !job.has_begun() {
+                self.retries.join(*serial, transfer);
+                continue;
+            }
             match job.next(&mut transfer, image, waker) {
                 Next::Inline(call) => {
                     bytes += weight(call, Start::OnPoller);
@@ -141,14 +159,19 @@ impl RequestTask {
                 Next::Submit(call, start) => {
                     bytes += weight(call, start);
                     self.bytes_with_store += work.payload_len();
-                    cx.submit(transfer, call, start);
+                    match start {
+                        Start::OnPoller => cx.submit(transfer, call, start),
+                        _ => self.helpers.submit(transfer, call, start, waker, cx),
+                    }
                 }
                 Next::Wait => self.waiting.push_back(transfer),
+                Next::Retry(lack) => self.retries.defer(*serial, transfer, lack, cx.now),
                 Next::Done(outcome) => {
                     let written = match outcome {
                         Ok(()) => succeed(work, status.bytes(), &mut self.tally),
                         Err(error) => {
                             self.disk.status.warn(format_args!("cannot {work}: {error}"));
+                            self.disk.health.note_failure(error, cx.now);
                             refuse(Status::IoError, status.bytes(), &mut self.tally)
                         }
                     };
@@ -156,18 +179,39 @@ impl RequestTask {
                         self.queue.ring.answer(receipt, written);
                     }
                     self.clock.note_end(*admitted_at);
+                    self.retries.note_end(transfer.tag);
                     self.slots.vacate(transfer);
                 }
             }
         }
         any
     }
+
+    /// Tells the disk what this queue is waiting for.
+    #[cold]
+    fn report(&mut self, now: Instant) {
+        let oldest = self.slots.oldest_admission().map(|nanos| self.clock.time(nanos));
+        if let Some(news) = self.reporter.report(self.retries.lack(), oldest, now) {
+            self.disk.status.warn(news);
+        }
+    }
+
+    /// Leaves the requests that wait for room unanswered. They go back into the ring.
+    fn hand_back_retries(&mut self) {
+        let Store::Image(image) = &self.disk.store else { return };
+        for transfer in self.retries.dissolve() {
+            let Slot { job, receipt, .. } = &mut self.slots.all[transfer.tag];
+            job.release_claim(image);
+            *receipt = None;
+            self.slots.vacate(transfer);
+        }
+    }
 }
 
 /// About how many bytes the poller itself touches for a call.
 #[inline]
 fn weight(call: Call, start: Start) -> usize {
-    let is_here = matches!(start, Start::OnPoller | Start::IfCached);
+    let is_here = start == Start::OnPoller;
     match call {
         Call::Read { into: memory, .. } | Call::Write { from: memory, .. } => match memory {
             Memory::Guest { limit } if is_here => limit,
@@ -179,37 +223,6 @@ fn weight(call: Call, start: Start) -> usize {
     }
 }
 
-/// This and the next two return the length for the used ring.
-#[inline]
-fn answer(outcome: Status, mut status: GuestBytes<'_>) -> u32 {
-    status.write(&[outcome as u8]) as u32
-}
-
-fn refuse(outcome: Status, status: GuestBytes<'_>, tally: &mut Tally) -> u32 {
-    tally.errors += 1;
-    answer(outcome, status)
-}
-
-#[inline]
-fn succeed(work: &Work, status: GuestBytes<'_>, tally: &mut Tally) -> u32 {
-    let written = answer(Status::Ok, status);
-    match work.kind {
-        Kind::Read => {
-            tally.reads += 1;
-            tally.read_bytes += work.len();
-            return written + work.len() as u32;
-        }
-        Kind::Write => {
-            tally.writes += 1;
-            tally.written_bytes += work.len();
-        }
-        Kind::Flush => tally.flushes += 1,
-        Kind::Discard => tally.discards += 1,
-        Kind::Zero { .. } => tally.write_zeroes += 1,
-    }
-    written
-}
-
 impl Task for RequestTask {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         // What has come back goes first, so that the driver can refill while we start more.
@@ -219,6 +232,9 @@ impl Task for RequestTask {
             self.run_jobs(cx);
             self.queue.publish(cx.now);
             worked = true;
+        }
+        if self.reporter.is_due(cx.now) {
+            self.report(cx.now);
         }
         self.tally.request_nanos += self.clock.collect();
         self.tally.flush(&self.disk.counters);
@@ -239,7 +255,11 @@ impl Task for RequestTask {
 
     fn alarm(&self) -> Option<Instant> {
         let pause = self.pause.alarm().filter(|_| !self.winding_down);
-        pause.into_iter().chain(self.queue.interrupt_due()).min()
+        let report = self.reporter.alarm(!self.slots.are_idle());
+        [pause, report, self.retries.alarm(), self.queue.interrupt_due()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn unpark(&mut self) {
@@ -255,6 +275,9 @@ impl Task for RequestTask {
         if let Store::Image(image) = &self.disk.store {
             let Slot { work, job, .. } = &mut self.slots.all[transfer.tag];
             self.bytes_with_store -= work.payload_len();
+            if job.has_helper() {
+                self.helpers.release();
+            }
             job.record(result, &mut transfer, image, &mut self.tally);
         }
         self.ready.push_back(transfer);
@@ -266,6 +289,9 @@ impl Task for RequestTask {
 
     fn wind_down(&mut self) -> bool {
         self.winding_down = true;
+        if self.disk.options.on_full == OnFull::Wait {
+            self.hand_back_retries();
+        }
         self.slots.are_idle()
     }
 }

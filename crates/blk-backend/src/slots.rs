@@ -1,5 +1,5 @@
 //! A queue's requests in flight. All queues of a disk draw on one allowance of them, because each
-//! can take a buffer and one of the kernel's helper threads.
+//! can take a buffer.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -19,6 +19,8 @@ const MAX_FOR_DISK: usize = 2 * MAX_FOR_QUEUE;
 pub(crate) struct Slot {
     pub(crate) receipt: Option<Receipt>,
     pub(crate) admitted_at: u64,
+    /// Counts the queue's requests in the order of the ring.
+    pub(crate) serial: u64,
     pub(crate) work: Work,
     pub(crate) job: Job,
     pub(crate) status: Lease,
@@ -31,15 +33,21 @@ pub(crate) struct Slots {
     spare: Vec<Box<Transfer>>,
     /// The slots of all the disk's queues.
     of_disk: Arc<AtomicUsize>,
+    admitted: u64,
 }
 
 impl Slots {
     pub(crate) fn new(of_disk: Arc<AtomicUsize>) -> Self {
-        Self { all: Slab::new(), spare: Vec::new(), of_disk }
+        Self { all: Slab::new(), spare: Vec::new(), of_disk, admitted: 0 }
     }
 
     pub(crate) fn are_idle(&self) -> bool {
         self.all.len() == self.spare.len()
+    }
+
+    pub(crate) fn oldest_admission(&self) -> Option<u64> {
+        let unanswered = self.all.iter().filter(|(_, slot)| slot.receipt.is_some());
+        unanswered.map(|(_, slot)| slot.admitted_at).min()
     }
 
     #[inline]
@@ -67,6 +75,7 @@ impl Slots {
                 let tag = self.all.insert(Slot {
                     receipt: None,
                     admitted_at: 0,
+                    serial: 0,
                     work,
                     job,
                     status: Lease::default(),
@@ -74,7 +83,10 @@ impl Slots {
                 Transfer::new(Arc::clone(image.file(false)), tag)
             }
         };
-        self.all[transfer.tag].status.hold(status);
+        self.admitted += 1;
+        let slot = &mut self.all[transfer.tag];
+        slot.serial = self.admitted;
+        slot.status.hold(status);
         transfer
     }
 

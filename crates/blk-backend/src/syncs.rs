@@ -61,6 +61,10 @@ impl Syncs {
         state.waiters.wake_all();
     }
 
+    pub(crate) fn failure(&self) -> Option<Errno> {
+        self.state().failure
+    }
+
     /// In place of `finish`, for a sync that never began.
     pub(crate) fn withdraw(&self) {
         let mut state = self.state();

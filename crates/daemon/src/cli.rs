@@ -26,7 +26,7 @@ pub enum Command {
     Check(Flags),
     /// Check what this host offers `serve`, and say how to improve it
     Doctor(Flags),
-    /// List the devices, and why any has failed
+    /// List the devices, and why any cannot work
     List(Question),
     /// Add a device, which then survives restarts
     #[command(after_help = SPEC_HELP)]
@@ -93,7 +93,7 @@ Specs (write a comma in a value as two):
             or socket=S,null=SIZE
             [,DEVICE KEYS][,queues=N][,readonly=on|off][,serial=TEXT]
             [,block-size=SIZE][,discard=on|off][,iops=N][,bandwidth=SIZE]
-            [,seg-max=N][,size-max=SIZE]
+            [,seg-max=N][,size-max=SIZE][,on-full=wait|fail][,resumes=ID]
   --net     socket=S[,DEVICE KEYS][,queues=PAIRS][,mac=MAC][,guest-offloads=on|off][,PORT KEYS]
             [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]
   --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,PORT KEYS]

@@ -10,12 +10,15 @@ mod control;
 mod docs;
 mod doctor;
 mod host;
+mod inspect;
 mod log;
 mod manual;
 mod metrics;
 mod sandbox;
 mod serve;
 mod socket;
+mod sweeper;
+mod threads;
 
 use std::process::ExitCode;
 

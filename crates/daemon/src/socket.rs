@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use gangway_session::{Condition, Trouble};
 use rustix::fs::{CWD, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -26,6 +27,19 @@ pub struct Access {
     pub permissions: Option<u32>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("it is in use by a running process")]
+pub struct InUse;
+
+/// What is at a socket's path.
+#[derive(PartialEq, Eq)]
+pub enum Occupant {
+    Nothing,
+    /// A socket file that nobody has open.
+    Stale,
+    Live,
+}
+
 /// Removes its socket file when dropped.
 pub struct Listener {
     listener: UnixListener,
@@ -37,7 +51,11 @@ impl Listener {
     /// The file has its owner and permissions from its first moment.
     pub fn bind(path: &Path, access: Access) -> anyhow::Result<Self> {
         let bind = || {
-            remove_if_stale(path, &address(path)?)?;
+            match occupant(path)? {
+                Occupant::Nothing => {}
+                Occupant::Stale => fs::remove_file(path)?,
+                Occupant::Live => bail!(InUse),
+            }
             let socket = new_socket()?;
             if access == Access::default() {
                 listen(&socket, path)?;
@@ -50,12 +68,20 @@ impl Listener {
         bind().with_context(|| format!("cannot listen on {}", path.display()))
     }
 
-    pub async fn accept(&self) -> UnixStream {
+    /// Tells `complain` of the first failure, and keeps trying.
+    pub async fn accept(&self, complain: impl FnOnce(Trouble)) -> UnixStream {
+        let mut complain = Some(complain);
         loop {
-            match self.listener.accept().await {
+            let error = match self.listener.accept().await {
                 Ok((stream, _)) => return stream,
-                Err(error) => warn!("cannot accept on {}: {error}", self.path.display()),
-            }
+                Err(error) => error,
+            };
+            let Trouble { condition, cause } = match Errno::from_io_error(&error) {
+                Some(Errno::MFILE | Errno::NFILE) => Trouble::out_of_files(),
+                _ => Trouble::new(Condition::VmmRefused, error),
+            };
+            let cause = format!("cannot accept on {}: {cause}", self.path.display());
+            complain.take().into_iter().for_each(|it| it(Trouble::new(condition, &cause)));
             tokio::time::sleep(ACCEPT_RETRY).await;
         }
     }
@@ -121,11 +147,12 @@ fn identity(path: &Path) -> io::Result<(u64, u64)> {
     path.symlink_metadata().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
-fn remove_if_stale(path: &Path, address: &SocketAddrUnix) -> anyhow::Result<()> {
+/// Any other kind of file is an error.
+pub fn occupant(path: &Path) -> anyhow::Result<Occupant> {
     match path.symlink_metadata() {
         Ok(metadata) if metadata.file_type().is_socket() => {}
         Ok(_) => bail!("it exists and is not a socket"),
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Occupant::Nothing),
         Err(error) => return Err(error.into()),
     }
     // A datagram probe tells a bound stream socket from a dead file, and its owner sees nothing.
@@ -135,9 +162,9 @@ fn remove_if_stale(path: &Path, address: &SocketAddrUnix) -> anyhow::Result<()> 
         SocketFlags::CLOEXEC,
         None,
     )?;
-    match rustix::net::connect(&probe, address) {
-        Err(Errno::CONNREFUSED) => Ok(fs::remove_file(path)?),
-        Ok(()) | Err(Errno::PROTOTYPE) => bail!("it is in use by a running process"),
+    match rustix::net::connect(&probe, &address(path)?) {
+        Err(Errno::CONNREFUSED) => Ok(Occupant::Stale),
+        Ok(()) | Err(Errno::PROTOTYPE) => Ok(Occupant::Live),
         Err(error) => Err(error.into()),
     }
 }

@@ -32,4 +32,4 @@ pub use forward::Observer;
 pub use gangway_packet::MacAddress;
 pub use gangway_reassembly::Rules;
 pub use options::{GuestOptions, PortOptions, Rates};
-pub use sys::{TapError, XdpError, check_interface_name};
+pub use sys::{Link, TapError, XdpError, check_interface_name};

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io;
 use std::mem::{self, ManuallyDrop};
@@ -57,6 +57,8 @@ pub(crate) struct Reactor {
     /// Keyed by the entries' user data. Never dropped whole, since the kernel's use of a buffer can
     /// outlast the ring.
     pending: ManuallyDrop<Slab<Pending>>,
+    /// The keys of the watches that are not cancelled, by owner and tag.
+    watches: BTreeMap<(usize, u64), usize>,
     /// Entries that found the submission queue full.
     overflow: VecDeque<squeue::Entry>,
     callers: Arc<Callers>,
@@ -83,6 +85,7 @@ impl Reactor {
         Ok(Self {
             ring,
             pending: ManuallyDrop::default(),
+            watches: BTreeMap::new(),
             overflow: VecDeque::new(),
             callers,
             transfers: 0,
@@ -116,16 +119,16 @@ impl Reactor {
             .multi(true)
             .build();
         let key = self.pending.insert(Pending::Watch { owner, tag, file, cancelled: false });
+        self.watches.insert((owner, tag), key);
         self.push(entry.user_data(key as u64));
     }
 
     /// Ends one of a task's watches, or all of them.
     pub(crate) fn unwatch(&mut self, task: usize, only: Option<u64>) {
-        for (key, pending) in self.pending.iter_mut() {
-            if let Pending::Watch { owner, tag, cancelled: cancelled @ false, .. } = pending
-                && *owner == task
-                && only.is_none_or(|only| only == *tag)
-            {
+        let tags = (task, only.unwrap_or(0))..=(task, only.unwrap_or(u64::MAX));
+        while let Some((&watch, &key)) = self.watches.range(tags.clone()).next() {
+            self.watches.remove(&watch);
+            if let Pending::Watch { cancelled, .. } = &mut self.pending[key] {
                 *cancelled = true;
                 // Unlike POLL_REMOVE, this cannot lose a race with a wake-up.
                 let entry = opcode::AsyncCancel::new(key as u64).build();
@@ -231,6 +234,7 @@ impl Reactor {
             Pending::Watch { cancelled: true, .. } => None,
             // The kernel ends a watch when the completion queue overflows.
             Pending::Watch { owner, tag, file, .. } => {
+                self.watches.remove(&(owner, tag));
                 if completion.result() >= 0 {
                     self.watch(owner, tag, file);
                 }

@@ -67,10 +67,10 @@ pub enum Call {
 /// Where a call begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
-    /// The kernel is trusted to pass it to a helper thread if it would have to wait.
+    /// A read or a write that would have to wait to begin fails with EAGAIN.
     OnPoller,
-    /// On the poller. A read fails with EAGAIN if the page cache cannot serve it.
-    IfCached,
+    /// On one of io_uring's threads. This and the next fail with ECANCELED, and have not begun, if
+    /// no thread can be had.
     OnHelper,
     /// Not in io_uring, but on a thread of ours.
     OnThread,
@@ -183,7 +183,7 @@ impl Transfer {
     #[inline]
     pub(crate) fn entry(&mut self, call: Call, start: Start) -> squeue::Entry {
         let fd = types::Fd(self.file.as_raw_fd());
-        let flags = if start == Start::IfCached { libc::RWF_NOWAIT } else { 0 };
+        let flags = if start == Start::OnPoller { libc::RWF_NOWAIT } else { 0 };
         let entry = match call {
             Call::Read { offset, into } => match self.buffers(into) {
                 Buffers::Single(one) => {
@@ -201,11 +201,13 @@ impl Transfer {
                 Buffers::Single(one) => {
                     opcode::Write::new(fd, one.iov_base.cast(), one.iov_len as _)
                         .offset(offset)
+                        .rw_flags(flags)
                         .build()
                 }
-                Buffers::Scattered(all) => {
-                    opcode::Writev::new(fd, all.as_ptr(), all.len() as _).offset(offset).build()
-                }
+                Buffers::Scattered(all) => opcode::Writev::new(fd, all.as_ptr(), all.len() as _)
+                    .offset(offset)
+                    .rw_flags(flags)
+                    .build(),
             },
             Call::Allocate { offset, len, mode } => {
                 opcode::Fallocate::new(fd, len).offset(offset).mode(mode.bits() as _).build()

@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustix::cmsg_space;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use vhost::vhost_user::message::{FrontendReq, VhostUserHeaderFlag};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
+use vhost::vhost_user::message::{FrontendReq, MAX_ATTACHED_FD_ENTRIES, VhostUserHeaderFlag};
 use vhost::vhost_user::{BackendReqHandler, Error, Result, VhostUserBackendReqHandlerMut};
 
-use crate::Device;
 use crate::handler::Handler;
 use crate::state::Session;
 use crate::version::VERSION;
+use crate::{Condition, Device, DeviceStatus, Trouble};
 
 /// Serves `device` on a blocking `stream`, until the VMM leaves or breaks the protocol. By the
 /// time this returns, the device's I/O has ended and the VMM's memory is unmapped.
@@ -23,26 +24,49 @@ pub fn serve(stream: &UnixStream, device: &mut dyn Device) {
     let status = Arc::clone(device.status());
     status.connected.store(true, Relaxed);
     status.info("connected");
-    let Err(ending) = converse(stream, device);
-    match ending {
-        Error::Disconnected | Error::SocketBroken(_) => status.info("disconnected"),
-        Error::ReqHandlerError(refusal) => status.warn(format_args!("dropping the VMM: {refusal}")),
-        error => status.warn(format_args!("dropping the VMM: vhost-user: {error}")),
+    let handler =
+        Arc::new(Mutex::new(Handler { session: Session::new(device), is_counting_queues: false }));
+    let Err(ending) = converse(stream, &handler, &status);
+    // Before the session ends, since that closes its files.
+    let trouble = explain(ending, stream);
+    drop(handler);
+    match trouble {
+        Some(Trouble { condition, cause }) => {
+            status.report(None, Trouble::new(condition, format_args!("dropping the VMM: {cause}")));
+        }
+        None => status.info("disconnected"),
     }
     status.connected.store(false, Relaxed);
 }
 
-fn converse(stream: &UnixStream, device: &mut dyn Device) -> Result<std::convert::Infallible> {
-    let status = Arc::clone(device.status());
-    let handler =
-        Arc::new(Mutex::new(Handler { session: Session::new(device), is_counting_queues: false }));
+/// `None` if the VMM has just left.
+fn explain(ending: Error, stream: &UnixStream) -> Option<Trouble> {
+    // With no room for a message's files, the message merely looks wrong.
+    let lacks_files = || {
+        let copies: rustix::io::Result<Vec<_>> =
+            (0..MAX_ATTACHED_FD_ENTRIES).map(|_| fcntl_dupfd_cloexec(stream, 0)).collect();
+        matches!(copies, Err(Errno::MFILE | Errno::NFILE))
+    };
+    Some(match ending {
+        Error::Disconnected | Error::SocketBroken(_) => return None,
+        _ if lacks_files() => Trouble::out_of_files(),
+        Error::ReqHandlerError(refusal) => Trouble::new(Condition::VmmRefused, refusal),
+        error => Trouble::new(Condition::VmmRefused, format_args!("vhost-user: {error}")),
+    })
+}
+
+fn converse(
+    stream: &UnixStream,
+    handler: &Arc<Mutex<Handler<'_>>>,
+    status: &DeviceStatus,
+) -> Result<std::convert::Infallible> {
     let mut library = BackendReqHandler::from_stream(
         stream.try_clone().map_err(Error::SocketError)?,
-        Arc::clone(&handler),
+        Arc::clone(handler),
     );
     let lock = || handler.lock().expect("only this thread locks it");
     loop {
-        match peek(stream) {
+        match peek(stream)? {
             // QEMU sends this before SET_FEATURES, and the library would refuse it.
             Some((FrontendReq::SET_VRING_ENABLE, _)) => {
                 answer(stream, &mut lock(), |handler, words| match words {
@@ -68,20 +92,25 @@ fn converse(stream: &UnixStream, device: &mut dyn Device) -> Result<std::convert
     }
 }
 
-/// Waits for the next message, and returns its type and a copy of its first file. Failures are left
-/// for the library to find.
-fn peek(stream: &UnixStream) -> Option<(FrontendReq, Option<OwnedFd>)> {
-    let (mut request, mut space) = ([0; 4], [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
-    let mut files = RecvAncillaryBuffer::new(&mut space);
+/// Waits for the next message, and returns its type and, for a channel, a copy of that. Failures are
+/// left for the library to find, but for a lack of room for the message's files: it would skip a part
+/// of that message, and wait for more.
+fn peek(stream: &UnixStream) -> Result<Option<(FrontendReq, Option<OwnedFd>)>> {
+    let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_ATTACHED_FD_ENTRIES))];
+    let (mut request, mut control) = ([0; 4], RecvAncillaryBuffer::new(&mut space));
     let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-    let look = || recvmsg(stream, &mut [IoSliceMut::new(&mut request)], &mut files, flags);
-    let len = rustix::io::retry_on_intr(look).ok()?.bytes;
-    let file = files.drain().find_map(|message| match message {
+    let look = || recvmsg(stream, &mut [IoSliceMut::new(&mut request)], &mut control, flags);
+    let Ok(seen) = rustix::io::retry_on_intr(look) else { return Ok(None) };
+    if seen.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(Error::IncorrectFds);
+    }
+    let kind = FrontendReq::try_from(u32::from_ne_bytes(request)).ok();
+    let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    let kind = FrontendReq::try_from(u32::from_ne_bytes(request)).ok()?;
-    (len == request.len()).then_some((kind, file))
+    let channel = file.filter(|_| kind == Some(FrontendReq::SET_BACKEND_REQ_FD));
+    Ok(kind.filter(|_| seen.bytes == request.len()).map(|kind| (kind, channel)))
 }
 
 /// Reads a message of two words, has `obey` act on it, and acknowledges it.

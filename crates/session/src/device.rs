@@ -1,6 +1,8 @@
 use std::error::Error;
 use std::sync::Arc;
 
+use gangway_vring::{DeviceStamp, FileId};
+
 use crate::{DeviceStatus, Virtqueue};
 
 /// A set of virtio feature bits.
@@ -20,6 +22,16 @@ impl Features {
     pub fn has(self, bit: u32) -> bool {
         self.0 & 1 << bit != 0
     }
+}
+
+/// What is known of a guest whose queue is about to start.
+#[derive(Clone, Copy, Default)]
+pub struct Arrival {
+    /// The ID of its inflight log.
+    pub log: Option<u64>,
+    /// The device that has last used that log.
+    pub stamp: DeviceStamp,
+    pub memory: Option<FileId>,
 }
 
 /// A virtio device, as its session sees it. It serves one VMM after another.
@@ -64,18 +76,31 @@ pub trait Device: Send {
     /// Tells the network that the guest with this MAC address is now here.
     fn announce(&mut self, _address: [u8; 6]) {}
 
+    /// What this device's inflight logs are marked with.
+    fn stamp(&self) -> DeviceStamp {
+        DeviceStamp::default()
+    }
+
     /// A queue is about to start. Takes back what [`depart`](Self::depart) gave up, and waits for
-    /// any I/O that is left of a predecessor with the same inflight log.
-    fn arrive(&mut self, inflight_log: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>>;
+    /// any I/O that is left of a predecessor with the same inflight log. An error refuses the guest.
+    fn arrive(&mut self, guest: Arrival) -> Result<(), Box<dyn Error + Send + Sync>>;
 
     /// All queues have stopped in a migration. Gives up what the guest's next back end needs.
     fn depart(&mut self);
 
+    /// All queues have stopped for another reason. A guest that is paused may yet move elsewhere.
+    fn rest(&mut self) {}
+
+    /// Whether [`detach`](Self::detach) may leave requests unanswered.
+    fn may_hand_requests_back(&self) -> bool {
+        false
+    }
+
     /// Starts to serve a queue.
     fn attach(&mut self, queue: Virtqueue, negotiated: Features);
 
-    /// Hands an attached queue back, with every request that was taken from it completed. The
-    /// session publishes what is left.
+    /// Hands an attached queue back, with no I/O under way. The session publishes what is left, and
+    /// puts unanswered requests back into the ring.
     fn detach(&mut self, index: usize) -> Virtqueue;
 
     /// A detached queue is not about to come back, so nothing should wait for it.

@@ -1,5 +1,6 @@
 //! The back end's side of a vhost-user connection, for any type of [`Device`].
 
+mod condition;
 mod config_notice;
 mod connection;
 mod counters;
@@ -13,11 +14,12 @@ mod status;
 mod version;
 mod virtqueue;
 
+pub use condition::{Condition, Trouble};
 pub use config_notice::ConfigNotice;
 pub use connection::serve;
 pub use counters::Counter;
-pub use device::{Device, Features};
+pub use device::{Arrival, Device, Features};
 pub use moderation::MaxDelay;
-pub use retry::while_busy;
+pub use retry::{BUSY_PATIENCE, while_busy};
 pub use status::DeviceStatus;
 pub use virtqueue::Virtqueue;

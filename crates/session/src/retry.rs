@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const BUSY_PATIENCE: Duration = Duration::from_secs(5);
 const INTERVAL: Duration = Duration::from_millis(5);
 
 /// Keeps trying for a few seconds. The kernel closes a file only once all I/O on it has ended,
@@ -11,7 +11,7 @@ pub fn while_busy<T, E>(
     attempt: impl Fn() -> Result<T, E>,
     is_busy: impl Fn(&E) -> bool,
 ) -> Result<T, E> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + BUSY_PATIENCE;
     loop {
         match attempt() {
             Err(error) if is_busy(&error) && Instant::now() < deadline => {

@@ -11,9 +11,9 @@ use gangway_poll::signal_eventfd;
 use gangway_vring::Queue;
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use crate::DeviceStatus;
 use crate::error::Refusal;
 use crate::moderation::Moderator;
+use crate::{Condition, DeviceStatus, Trouble};
 
 /// An eventfd from the VMM.
 #[derive(Clone)]
@@ -165,7 +165,8 @@ impl Virtqueue {
     #[cold]
     pub fn fail(&mut self, cause: impl Display) {
         self.broken = true;
-        self.status.warn(format_args!("queue {} stopped: {cause}", self.index));
+        let cause = format_args!("queue {} stopped: {cause}", self.index);
+        self.status.report(Some(self.index), Trouble::new(Condition::QueueStopped, cause));
         self.status.ring_errors.add(1);
         if let Some(error) = &self.error {
             error.signal();

@@ -104,10 +104,12 @@ impl MacTable {
         Sighting::News
     }
 
-    pub(crate) fn remove(&mut self, port: usize) {
+    pub(crate) fn remove(&mut self, port: usize, fixed: Option<MacAddress>) {
         self.forget(port);
         self.quotas.remove(&port);
-        self.fixed.retain(|_, owner| *owner != port);
+        if let Some(address) = fixed.filter(|address| self.fixed.get(address) == Some(&port)) {
+            self.unfix(address);
+        }
     }
 
     /// Drops what `port` has learned.

@@ -27,8 +27,10 @@ impl Switch {
     }
 
     pub fn remove(&mut self, number: usize) {
-        self.ports.retain(|port| port.number != number);
-        self.macs.remove(number);
+        if let Ok(position) = self.ports.binary_search_by_key(&number, |port| port.number) {
+            let port = self.ports.remove(position);
+            self.macs.remove(number, port.fixed_address());
+        }
     }
 
     /// The port's guest runs elsewhere, so its addresses may turn up behind any port.

@@ -2,12 +2,16 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::mm::{Advice, madvise};
 use vm_memory::{FileOffset, MmapRegion};
 
 use crate::MemoryError;
 use crate::truncation::Guard;
+
+/// A file's device and inode.
+pub type FileId = (u64, u64);
 
 /// Nothing here locks or prefaults: the VMM punches holes in the file when pages turn private.
 pub(crate) struct Mapping {
@@ -16,6 +20,7 @@ pub(crate) struct Mapping {
     pages: MmapRegion,
     /// How far the region starts past the page boundary that `pages` starts on.
     lead: usize,
+    pub(crate) file_id: FileId,
 }
 
 impl Mapping {
@@ -37,7 +42,7 @@ impl Mapping {
             .map_err(io::Error::from)?;
         // SAFETY: the range is reached only through raw pointers, and outlives the guard.
         let guard = unsafe { Guard::new(pages.as_ptr(), len) }?;
-        Ok(Self { guard, pages, lead: lead as usize })
+        Ok(Self { guard, pages, lead: lead as usize, file_id: (metadata.dev(), metadata.ino()) })
     }
 
     #[inline]

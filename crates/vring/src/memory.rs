@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::mapping::Mapping;
+use crate::mapping::{FileId, Mapping};
 use crate::{MemoryError, truncation};
 
 /// The most regions that one table holds.
@@ -107,6 +107,11 @@ impl GuestMemory {
         let position = self.regions.iter().position(|region| key(&region.layout) == key(&layout));
         self.regions.remove(position.ok_or(MemoryError::Unknown(layout))?);
         Ok(())
+    }
+
+    /// The file behind the lowest region. It tells one VM from another for as long as both run.
+    pub fn first_file(&self) -> Option<FileId> {
+        self.regions.first().map(|region| region.mapping.file_id)
     }
 
     /// The region that holds a guest address.

@@ -10,9 +10,15 @@ use crate::mapping::Mapping;
 /// As a dirty log, this covers 128 TiB of guest addresses.
 const MAX_LEN: u64 = 4 << 30;
 
-pub(crate) struct SharedWords {
-    mapping: Mapping,
-    count: usize,
+pub(crate) struct SharedWords(Backing);
+
+enum Backing {
+    File {
+        mapping: Mapping,
+        count: usize,
+    },
+    /// Stands in for a file that the VMM does not provide.
+    Private(Box<[AtomicU64]>),
 }
 
 impl SharedWords {
@@ -25,10 +31,12 @@ impl SharedWords {
         {
             return Err(MemoryError::BadLog { offset, len });
         }
-        Ok(Self {
-            mapping: Mapping::new(file, offset, len)?,
-            count: len.div_ceil(word_len) as usize,
-        })
+        let mapping = Mapping::new(file, offset, len)?;
+        Ok(Self(Backing::File { mapping, count: len.div_ceil(word_len) as usize }))
+    }
+
+    pub(crate) fn private(count: usize) -> Self {
+        Self(Backing::Private((0..count).map(|_| AtomicU64::new(0)).collect()))
     }
 }
 
@@ -37,7 +45,12 @@ impl Deref for SharedWords {
 
     #[inline]
     fn deref(&self) -> &[AtomicU64] {
-        // SAFETY: the words are aligned and stay mapped, and atomics allow for other writers.
-        unsafe { std::slice::from_raw_parts(self.mapping.start().cast(), self.count) }
+        match &self.0 {
+            // SAFETY: the words are aligned and stay mapped, and atomics allow for other writers.
+            Backing::File { mapping, count } => unsafe {
+                std::slice::from_raw_parts(mapping.start().cast(), *count)
+            },
+            Backing::Private(words) => words,
+        }
     }
 }

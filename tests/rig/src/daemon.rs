@@ -52,7 +52,12 @@ impl Daemon {
     /// Starts the daemon again, with an empty log, once it has ended.
     pub fn start_again(&mut self) {
         assert!(self.process.has_exited());
-        *self = Self::start(&self.binary, &self.directory, &self.arguments);
+        *self = self.successor();
+    }
+
+    /// Starts another with the same arguments, whatever is left of this one.
+    pub fn successor(&self) -> Self {
+        Self::start(&self.binary, &self.directory, &self.arguments)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -106,6 +106,10 @@ impl DiskLoad {
     }
 
     pub fn reconnect(&mut self, base: Base) {
+        self.try_to_reconnect(base).unwrap();
+    }
+
+    pub fn try_to_reconnect(&mut self, base: Base) -> Result<(), Box<dyn std::error::Error>> {
         let base = match base {
             Base::Used => self.queue.ring.base(),
             Base::Other if self.connection.features() & 1 << VIRTIO_F_RING_PACKED != 0 => {
@@ -113,9 +117,9 @@ impl DiskLoad {
             }
             Base::Other => self.memory.load(self.queue.ring.parts().available + 2).unwrap(),
         };
-        self.connection.reopen(&self.socket).unwrap();
-        self.log.share(&mut self.connection).unwrap();
-        self.connection.start(&self.queue, base).unwrap();
+        self.connection.reopen(&self.socket)?;
+        self.log.share(&mut self.connection)?;
+        Ok(self.connection.start(&self.queue, base)?)
     }
 
     /// Checks what has come back, and fills the queue up. Never waits.

@@ -86,6 +86,12 @@ impl Process {
         self.child.try_wait().expect("it is our child").is_some()
     }
 
+    /// Whether its main thread has ended. Others may be unable to.
+    pub fn is_dead(&self) -> bool {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap_or_default();
+        stat.rsplit_once(") ").is_none_or(|(_, rest)| rest.starts_with('Z'))
+    }
+
     /// Waits until `is_ready`, and gives up at once if the process ends first.
     #[track_caller]
     pub fn wait_until_ready(&mut self, is_ready: impl Fn(&Self) -> bool) {

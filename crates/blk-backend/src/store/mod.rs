@@ -2,12 +2,13 @@
 
 mod format;
 mod geometry;
+mod identity;
 mod lock;
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -17,7 +18,10 @@ use gangway_session::Counter;
 #[cfg(test)]
 pub(crate) use geometry::Direct;
 pub(crate) use geometry::Geometry;
+pub(crate) use identity::Identity;
+pub use identity::{BLKGETDISKSEQ, DiskId};
 use lock::Lock;
+pub use lock::LockHolder;
 use rustix::fs::{Advice, fadvise};
 
 use crate::claims::Claims;
@@ -28,6 +32,13 @@ use crate::syncs::Syncs;
 pub struct ImageError {
     path: PathBuf,
     cause: Cause,
+}
+
+impl ImageError {
+    /// Another process has the lock, and may be on its way out.
+    pub fn is_busy(&self) -> bool {
+        self.cause.is_busy()
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -44,6 +55,12 @@ enum Cause {
     NoLocks(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl Cause {
+    fn is_busy(&self) -> bool {
+        matches!(self, Self::InUse)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -78,6 +95,8 @@ pub struct Image {
     /// The guest runs elsewhere, and its back end there has the lock.
     is_away: AtomicBool,
     len: AtomicU64,
+    pub(crate) identity: Identity,
+    pub(crate) file_system: u64,
     pub(crate) geometry: Geometry,
     pub(crate) read_only: bool,
     pub(crate) claims: Claims,
@@ -117,6 +136,8 @@ impl Image {
             lock.take()?;
         }
         Ok(Self {
+            identity: Identity::of(&file, path, !options.read_only)?,
+            file_system: file.metadata()?.dev(),
             path: path.to_owned(),
             file,
             cached,
@@ -136,6 +157,31 @@ impl Image {
         self.resembles.map(|format| format!("{} {format}", self.path.display()))
     }
 
+    /// Who would keep a disk from locking this image.
+    pub fn lock_holder(&self, read_only: bool) -> Result<Option<LockHolder>, ImageError> {
+        lock::holder(&self.file, read_only).map_err(|cause| self.blame(cause))
+    }
+
+    /// The bytes that its store has yet to find room for, and those that are free there.
+    pub fn holes_and_room(&self) -> io::Result<(u64, u64)> {
+        const BLOCK_LEN: u64 = 512;
+        let (file, store) = (self.file.metadata()?, rustix::fs::fstatvfs(&self.file)?);
+        let holes = file.len().saturating_sub(file.blocks() * BLOCK_LEN);
+        Ok((holes, store.f_bavail.saturating_mul(store.f_frsize)))
+    }
+
+    fn blame(&self, cause: Cause) -> ImageError {
+        ImageError { path: self.path.clone(), cause }
+    }
+
+    pub(crate) fn locks_others_out(&self) -> bool {
+        self.lock.is_exclusive()
+    }
+
+    pub(crate) fn is_asked_for(&self) -> bool {
+        !self.is_away() && self.lock.is_asked_for()
+    }
+
     pub(crate) fn is_away(&self) -> bool {
         self.is_away.load(Relaxed)
     }
@@ -144,14 +190,14 @@ impl Image {
     pub(crate) fn take_over(&self, inflight_log: Option<u64>) -> Result<(), ImageError> {
         let attempt = || {
             if self.is_away() {
-                self.lock.take()?;
+                self.lock.take_over()?;
                 self.is_away.store(false, Relaxed);
                 // Another host may have written to the store.
                 fadvise(&self.file, 0, None, Advice::DontNeed).map_err(io::Error::from)?;
             }
             inflight_log.map_or(Ok(()), |id| self.lock.fence(id))
         };
-        attempt().map_err(|cause| ImageError { path: self.path.clone(), cause })
+        attempt().map_err(|cause| self.blame(cause))
     }
 
     pub(crate) fn hand_over(&self) {

@@ -10,15 +10,21 @@ use crate::control::Request;
 
 pub fn list(question: &Question) -> anyhow::Result<()> {
     let row = |device: &Value| {
-        let mut row: Vec<String> =
-            ["name", "kind", "state", "origin"].map(|field| text(&device[field]).into()).into();
-        row.push(device["failure"].as_str().map_or_else(|| spec(device), str::to_owned));
+        let fields = ["name", "kind", "state", "origin", "condition"];
+        let mut row: Vec<String> = fields.map(|field| text(&device[field]).into()).into();
+        let cause = device["cause"].as_str().or(device["failure"].as_str());
+        row.push(cause.map_or_else(|| spec(device), str::to_owned));
         row
     };
-    let header = ["name", "kind", "state", "origin", "keys or failure"];
-    question
-        .ask(&Request::List, |reply| table(&header, header.len(), items(reply, "devices").map(row)))
-        .map(drop)
+    let header = ["name", "kind", "state", "origin", "condition", "keys or cause"];
+    let put_in_words = |reply: &Value| {
+        table(
+            &header,
+            header.len(),
+            items(reply, "devices").chain(items(reply, "removed")).map(row),
+        )
+    };
+    question.ask(&Request::List, put_in_words).map(drop)
 }
 
 /// As a flag would have it.
@@ -74,6 +80,7 @@ pub fn resize(question: &Question, name: String, size: Option<u64>) -> anyhow::R
 pub fn reload(question: &Question) -> anyhow::Result<()> {
     let news = |reply: &Value| {
         let lists = reply.as_object().into_iter().flat_map(|lists| lists.keys());
+        let lists = lists.filter(|&what| what != "warnings");
         let lines = lists.flat_map(|what| {
             items(reply, what).map(move |name| format!("{}: {what}\n", text(name)))
         });
@@ -81,9 +88,10 @@ pub fn reload(question: &Question) -> anyhow::Result<()> {
             .filter(|lines| !lines.is_empty())
             .unwrap_or("nothing differs\n".into())
     };
-    let failures = items(&question.ask(&Request::Reload, news)?, "failed").count();
+    let reply = question.ask(&Request::Reload, news)?;
+    items(&reply, "warnings").for_each(|warning| eprintln!("gangway: warning: {}", text(warning)));
     ensure!(
-        failures == 0,
+        items(&reply, "failed").count() == 0,
         "the file is loaded, but not every device runs: `gangway list` says why"
     );
     Ok(())

@@ -15,24 +15,37 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use serde_json::{Value, json};
 
+use crate::config::{Device, Origin, Settings};
 use crate::control::Request;
 
-/// A change may wait its turn, then for a lock, and then for a sync.
+/// A resize waits for its store, and a removal for a flush.
 const PATIENCE: Duration = Duration::from_secs(90);
+const CONTROL_VARIABLE: &str = "GANGWAY_CONTROL";
+const DEFAULT_CONTROL: &str = "/run/gangway/control.sock";
 
 #[derive(clap::Args)]
 pub struct Daemon {
     /// The daemon's control socket
-    #[arg(
-        long,
-        value_name = "SOCKET",
-        env = "GANGWAY_CONTROL",
-        default_value = "/run/gangway/control.sock"
-    )]
+    #[arg(long, value_name = "SOCKET", env = CONTROL_VARIABLE, default_value = DEFAULT_CONTROL)]
     control: PathBuf,
 }
 
 impl Daemon {
+    /// The one that these settings are for. The service names its control socket by a flag.
+    pub fn of(settings: &Settings) -> Self {
+        let named = settings.control.clone().or(std::env::var_os(CONTROL_VARIABLE).map(Into::into));
+        Self { control: named.unwrap_or(DEFAULT_CONTROL.into()) }
+    }
+
+    /// Those that have started.
+    pub fn running_devices(&self) -> anyhow::Result<Vec<Device>> {
+        let list = self.ask(&Request::List)?;
+        items(&list, "devices")
+            .filter(|listed| listed["state"] != "failed")
+            .map(parse_listed)
+            .collect()
+    }
+
     pub fn ask(&self, request: &Request) -> anyhow::Result<Value> {
         self.open(request).map(|(reply, _)| reply)
     }
@@ -87,6 +100,12 @@ pub fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// A device as `list` gives it.
+fn parse_listed(listed: &Value) -> anyhow::Result<Device> {
+    let (kind, keys) = serde_json::from_value(json!([listed["kind"], listed["keys"]]))?;
+    Ok(Device::new(kind, Origin::Live, keys)?)
 }
 
 fn items<'a>(reply: &'a Value, list: &str) -> impl Iterator<Item = &'a Value> + Clone + use<'a> {

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
-use gangway_blk_backend::{BlkOptions, ImageOptions, SERIAL_LEN};
+use gangway_blk_backend::{BlkOptions, DiskId, ImageOptions, OnFull, SERIAL_LEN};
 
 use super::endpoint::{EndpointSpec, MAX_VIRTQUEUES};
 use super::spec::{Fields, count, number_in, on_off, size};
@@ -22,6 +22,9 @@ pub struct BlkSpec {
     pub endpoint: EndpointSpec,
     pub store: StoreSpec,
     pub options: BlkOptions,
+    /// `None` leaves it to the setting. Either replaces the one in `options`.
+    pub on_full: Option<OnFull>,
+    pub resumes: Option<DiskId>,
 }
 
 impl BlkSpec {
@@ -37,6 +40,7 @@ impl BlkSpec {
         })?;
         let name = endpoint.as_ref().map_or("", |endpoint| &endpoint.name);
         let options = take_options(fields, name)?;
+        let (on_full, resumes) = (fields.take_with("on-full", on_full)?, fields.take("resumes")?);
         fields.finish()?;
 
         let endpoint = endpoint?;
@@ -66,7 +70,15 @@ impl BlkSpec {
             (None, Some(len)) => StoreSpec::Null { len },
             _ => return Err("give either path= or null=".into()),
         };
-        Ok(Self { endpoint, store, options })
+        Ok(Self { endpoint, store, options, on_full, resumes })
+    }
+}
+
+pub(super) fn on_full(text: &str) -> Result<OnFull, &'static str> {
+    match text {
+        "wait" => Ok(OnFull::Wait),
+        "fail" => Ok(OnFull::Fail),
+        _ => Err("expected wait or fail"),
     }
 }
 
@@ -92,6 +104,7 @@ fn take_options(fields: &mut Fields, name: &str) -> Result<BlkOptions, String> {
         serial: serial.unwrap_or_else(|| name.to_owned()),
         read_only: fields.take_with("readonly", on_off)?.unwrap_or(false),
         discard: fields.take_with("discard", on_off)?.unwrap_or(true),
+        on_full: OnFull::Fail,
         block_len: block_len.unwrap_or(512),
         // QEMU's default is one for each vCPU.
         queues: fields

@@ -1,117 +1,167 @@
 //! Finds devices that would get in each other's way.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use gangway_blk_backend::ImageOptions;
 use gangway_net_backend::MacAddress;
 
-use super::{BlkSpec, Device, Settings, Spec, StoreSpec};
+use super::{Device, Settings, Spec};
 
-#[derive(PartialEq, Eq, Hash)]
+/// What a device's paths lead to, so that two ways to write one path are seen to be the same. The
+/// default stands in for a file system that does not answer.
+#[derive(Clone, Default)]
+pub struct Whereabouts {
+    socket: Option<PathBuf>,
+    /// By device and inode.
+    pub image: Option<(u64, u64)>,
+}
+
+impl Whereabouts {
+    /// It may block.
+    pub fn look_up(device: &Device) -> Self {
+        let file = device.image().and_then(|(path, _)| path.metadata().ok());
+        Self {
+            socket: device.endpoint().and_then(|endpoint| real_path(&endpoint.socket)),
+            image: file.map(|file| match file.file_type().is_block_device() {
+                true => (file.rdev(), 0),
+                false => (file.dev(), file.ino()),
+            }),
+        }
+    }
+}
+
+/// `None` if its directory does not exist.
+fn real_path(socket: &Path) -> Option<PathBuf> {
+    Some(socket.with_file_name(".").canonicalize().ok()?.join(socket.file_name()?))
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
 enum Claim {
-    Name(String),
     Socket(PathBuf),
     Interface(String),
     Address(MacAddress, String),
-    /// By device and inode.
-    Image(u64, u64),
+    Image((u64, u64)),
 }
 
-/// What the devices so far have taken, each with whether others may share it.
-pub struct Claims(HashMap<Claim, bool>);
+/// A claim, with the key that makes it and what to say if it is taken.
+struct Want {
+    claim: Claim,
+    may_share: bool,
+    key: &'static str,
+    complaint: String,
+}
+
+pub struct Clash {
+    /// Who has what was wanted.
+    pub holder: usize,
+    pub error: anyhow::Error,
+}
+
+/// What devices have taken. The caller gives each a number.
+#[derive(Clone)]
+pub struct Claims {
+    /// Each with whether it is shared.
+    holders: HashMap<Claim, (bool, BTreeSet<usize>)>,
+    by_holder: HashMap<usize, Vec<Claim>>,
+}
 
 impl Claims {
+    /// The daemon itself.
+    const DAEMON: usize = usize::MAX;
+
+    /// It looks at the control socket's directory.
     pub fn new(settings: &Settings) -> Self {
-        Self(settings.control.iter().map(|path| (socket(path), false)).collect())
+        let claim = |path: &PathBuf| {
+            (Claim::Socket(real_path(path).unwrap_or(path.clone())), (false, [Self::DAEMON].into()))
+        };
+        Self { holders: settings.control.iter().map(claim).collect(), by_holder: HashMap::new() }
     }
 
-    /// Takes all that `device` needs, or nothing.
-    pub fn add(&mut self, device: &Device) -> anyhow::Result<()> {
-        let mut wanted = Vec::new();
-        let mut want = |claim, is_shared: bool, key, complaint: String| {
-            if self.0.get(&claim).is_some_and(|&others_share| !(others_share && is_shared)) {
-                return Err(device.blame(key, complaint));
-            }
-            wanted.push((claim, is_shared));
-            Ok(())
-        };
-        if let Some(path) = device.endpoint().map(|endpoint| &endpoint.socket) {
-            want(
-                socket(path),
-                false,
-                "socket",
-                format!("the socket {} is used twice", path.display()),
-            )?;
-        }
-        match &device.spec {
-            Spec::Blk(BlkSpec { store: StoreSpec::Image { path, options }, .. }) => {
-                if let Some(claim) = image(path, options) {
-                    let complaint = "is used twice; to share it, set readonly=on or lock=off";
-                    want(
-                        claim,
-                        options.read_only,
-                        "path",
-                        format!("the image {} {complaint}", path.display()),
-                    )?;
-                }
-            }
-            Spec::Blk(_) => {}
-            Spec::Net(net) => {
-                if let (Some(mac), switch) = (net.port.mac, &net.port.switch) {
-                    let complaint = format!("two ports of the switch {switch} have mac={mac}");
-                    want(Claim::Address(mac, switch.clone()), false, "mac", complaint)?;
-                }
-            }
-            Spec::Uplink(uplink) => {
-                let complaint = format!("the interface {} is used twice", uplink.interface);
-                want(
-                    Claim::Interface(uplink.interface.clone()),
-                    false,
-                    uplink.kind.key(),
-                    complaint,
-                )?;
+    /// Refuses a set of devices if any two clash, or have one name.
+    pub fn check<'a>(
+        mut self,
+        devices: impl IntoIterator<Item = (&'a Device, &'a Whereabouts)>,
+    ) -> anyhow::Result<()> {
+        let mut names = HashSet::new();
+        for (holder, (device, whereabouts)) in devices.into_iter().enumerate() {
+            self.set(holder, device, whereabouts).map_err(|clash| clash.error)?;
+            if !names.insert(device.name()) {
+                let complaint = "tell them apart with name=";
+                let name = device.name();
+                return Err(
+                    device.blame("name", format!("two devices are named {name}; {complaint}"))
+                );
             }
         }
-        let complaint =
-            format!("two devices are named {}; tell them apart with name=", device.name());
-        want(Claim::Name(device.name().to_owned()), false, "name", complaint)?;
-        self.0.extend(wanted);
         Ok(())
     }
+
+    /// Gives `holder` all that `device` needs in place of what it had, or changes nothing.
+    pub fn set(
+        &mut self,
+        holder: usize,
+        device: &Device,
+        whereabouts: &Whereabouts,
+    ) -> Result<(), Clash> {
+        let wants = wants(device, whereabouts);
+        for Want { claim, may_share, key, complaint } in &wants {
+            if let Some((is_shared, holders)) = self.holders.get(claim)
+                && !(*is_shared && *may_share)
+                && let Some(&other) = holders.iter().find(|&&other| other != holder)
+            {
+                return Err(Clash { holder: other, error: device.blame(key, complaint) });
+            }
+        }
+        self.release(holder);
+        for Want { claim, may_share, .. } in wants {
+            self.holders.entry(claim.clone()).or_insert((may_share, [].into())).1.insert(holder);
+            self.by_holder.entry(holder).or_default().push(claim);
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, holder: usize) {
+        for claim in self.by_holder.remove(&holder).unwrap_or_default() {
+            if let Some((_, holders)) = self.holders.get_mut(&claim)
+                && holders.remove(&holder)
+                && holders.is_empty()
+            {
+                self.holders.remove(&claim);
+            }
+        }
+    }
 }
 
-/// The same for every way to write the path, if its directory exists.
-fn socket(path: &Path) -> Claim {
-    let directory = path.with_file_name(".").canonicalize().ok();
-    let real = directory.zip(path.file_name()).map(|(directory, name)| directory.join(name));
-    Claim::Socket(real.unwrap_or_else(|| path.to_owned()))
-}
-
-fn image(path: &Path, options: &ImageOptions) -> Option<Claim> {
-    let file = path.metadata().ok().filter(|_| options.lock && !options.is_incoming)?;
-    let is_device = file.file_type().is_block_device();
-    Some(if is_device {
-        Claim::Image(file.rdev(), 0)
-    } else {
-        Claim::Image(file.dev(), file.ino())
-    })
-}
-
-/// What is allowed, but seldom meant, each with the name of its device.
-pub fn warnings(devices: &[Device]) -> impl Iterator<Item = (&str, String)> {
-    let ports = devices.iter().filter_map(|device| match &device.spec {
-        Spec::Blk(_) => None,
-        Spec::Net(net) => Some(&net.port),
-        Spec::Uplink(uplink) => Some(&uplink.port),
-    });
-    devices.iter().filter_map(move |device| {
-        let Spec::Net(net) = &device.spec else { return None };
-        let switch = &net.port.switch;
-        let is_shared = ports.clone().filter(|port| port.switch == *switch).count() > 1;
-        let warning =
-            format!("shares the switch {switch} and has no mac=, so it can pose as other stations");
-        (net.port.mac.is_none() && is_shared).then_some((device.name(), warning))
-    })
+fn wants(device: &Device, whereabouts: &Whereabouts) -> Vec<Want> {
+    let mut wants = Vec::new();
+    let mut want = |claim, may_share, key, complaint| {
+        wants.push(Want { claim, may_share, key, complaint });
+    };
+    if let Some(path) = device.endpoint().map(|endpoint| &endpoint.socket) {
+        let claim = Claim::Socket(whereabouts.socket.as_ref().unwrap_or(path).clone());
+        want(claim, false, "socket", format!("the socket {} is used twice", path.display()));
+    }
+    if let Some(((path, options), file)) = device.image().zip(whereabouts.image)
+        && options.lock
+        && !options.is_incoming
+    {
+        let complaint = "is used twice; to share it, set readonly=on or lock=off";
+        let complaint = format!("the image {} {complaint}", path.display());
+        want(Claim::Image(file), options.read_only, "path", complaint);
+    }
+    match &device.spec {
+        Spec::Blk(_) => {}
+        Spec::Net(net) => {
+            if let (Some(mac), switch) = (net.port.mac, &net.port.switch) {
+                let complaint = format!("two ports of the switch {switch} have mac={mac}");
+                want(Claim::Address(mac, switch.clone()), false, "mac", complaint);
+            }
+        }
+        Spec::Uplink(uplink) => {
+            let complaint = format!("the interface {} is used twice", uplink.interface);
+            want(Claim::Interface(uplink.interface.clone()), false, uplink.kind.key(), complaint);
+        }
+    }
+    wants
 }

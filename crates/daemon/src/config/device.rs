@@ -5,14 +5,17 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
+use gangway_blk_backend::ImageOptions;
 use serde::{Deserialize, Serialize};
 
-use super::spec::{Fields, Keys, Mistake, parse_keys};
-use super::{BlkSpec, EndpointSpec, NetSpec, UplinkSpec};
+use super::spec::{Fields, Keys, Mistake, group, parse_keys, user};
+use super::{BlkSpec, EndpointSpec, NetSpec, StoreSpec, UplinkSpec};
+use crate::socket::Access;
 
 /// The keys that can change under a running guest.
-const LIVE_KEYS: [&str; 11] = [
+const LIVE_KEYS: [&str; 12] = [
     "interrupt-delay",
+    "resumes",
     "iops",
     "bandwidth",
     "tx-rate",
@@ -85,7 +88,9 @@ impl Device {
 
     pub(super) fn parser(kind: Kind) -> impl Fn(&str) -> anyhow::Result<Self> + Clone {
         move |spec| {
-            Ok(Self::new(kind, Origin::Flag, parse_keys(spec).map_err(anyhow::Error::msg)?)?)
+            let device =
+                Self::new(kind, Origin::Flag, parse_keys(spec).map_err(anyhow::Error::msg)?)?;
+            device.access().map(|_| device)
         }
     }
 
@@ -105,6 +110,31 @@ impl Device {
             }
             Spec::Uplink(_) => None,
         }
+    }
+
+    pub fn image(&self) -> Option<(&Path, ImageOptions)> {
+        match &self.spec {
+            Spec::Blk(BlkSpec { store: StoreSpec::Image { path, options }, .. }) => {
+                Some((path, *options))
+            }
+            _ => None,
+        }
+    }
+
+    /// Who may connect to its socket. It looks names up, which may block.
+    pub fn access(&self) -> anyhow::Result<Access> {
+        let Some(endpoint) = self.endpoint() else { return Ok(Access::default()) };
+        let look_up = |key, name: &Option<String>, id: fn(&str) -> Result<u32, &'static str>| {
+            let blame = |name, cause| self.blame(key, format_args!("{key}={name}: {cause}"));
+            name.as_ref()
+                .map(|name| id(name).map_err(|cause| blame(name.clone(), cause)))
+                .transpose()
+        };
+        Ok(Access {
+            owner: look_up("socket-owner", &endpoint.owner, user)?,
+            group: look_up("socket-group", &endpoint.group, group)?,
+            permissions: endpoint.permissions,
+        })
     }
 
     /// An error that gives the file and line of `key`, if there are any.

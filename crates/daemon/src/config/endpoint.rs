@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::spec::{Fields, duration_in, group, on_off, socket_path, user};
-use crate::socket::Access;
+use super::spec::{Fields, duration_in, on_off, socket_path};
 
 /// vhost-user names a queue's notifiers with one byte.
 pub const MAX_VIRTQUEUES: u16 = 256;
@@ -21,7 +20,10 @@ pub struct EndpointSpec {
     pub socket: PathBuf,
     pub name: String,
     pub mode: Mode,
-    pub access: Access,
+    /// By name or number. Names are looked up at each start, since accounts come and go.
+    pub(super) owner: Option<String>,
+    pub(super) group: Option<String>,
+    pub(super) permissions: Option<u32>,
     pub is_incoming: bool,
     pub interrupt_delay: Duration,
 }
@@ -36,8 +38,13 @@ impl EndpointSpec {
             "client" => Ok(Mode::Client),
             _ => Err("expected server or client"),
         })?;
-        let access = take_access(fields)?;
-        if mode == Some(Mode::Client) && access != Access::default() {
+        let (owner, group) = (fields.take("socket-owner")?, fields.take("socket-group")?);
+        let permissions = fields.take_with("socket-mode", |text| {
+            let bits = u32::from_str_radix(text, 8).ok().filter(|&bits| bits <= 0o777);
+            bits.ok_or("expected octal permissions like 0660")
+        })?;
+        let has_access = owner.is_some() || group.is_some() || permissions.is_some();
+        if mode == Some(Mode::Client) && has_access {
             return Err("with mode=client, the socket's owner and mode are the VMM's to set".into());
         }
         let is_incoming = fields.take_with("incoming", on_off)?.unwrap_or(false);
@@ -51,20 +58,11 @@ impl EndpointSpec {
             name: name.unwrap_or_else(|| stem(&socket)),
             socket,
             mode: mode.unwrap_or(Mode::Server),
-            access,
+            owner,
+            group,
+            permissions,
             is_incoming,
             interrupt_delay,
         }))
     }
-}
-
-fn take_access(fields: &mut Fields) -> Result<Access, String> {
-    Ok(Access {
-        owner: fields.take_with("socket-owner", user)?,
-        group: fields.take_with("socket-group", group)?,
-        permissions: fields.take_with("socket-mode", |text| {
-            let bits = u32::from_str_radix(text, 8).ok().filter(|&bits| bits <= 0o777);
-            bits.ok_or("expected octal permissions like 0660")
-        })?,
-    })
 }

@@ -1,10 +1,11 @@
 //! Reads the TOML file into the same keys that flags have.
 
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use clap::ValueEnum;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -13,15 +14,32 @@ use super::device::{Place, anchor_paths};
 use super::spec::{Fields, Keys};
 use super::{Config, Device, Kind, Origin, Settings};
 
+/// Room for some 30,000 devices.
+const MAX_MIB: u64 = 8;
+
 struct Source<'a> {
     path: &'a Path,
     text: &'a str,
+    /// Where relative paths start.
+    directory: PathBuf,
+    /// The offset of each line feed.
+    line_ends: Vec<usize>,
 }
 
 pub fn read(path: &Path) -> anyhow::Result<Config> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_MIB << 20,
+        "{}: a configuration file can have at most {MAX_MIB} MiB",
+        path.display()
+    );
     let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
-    let source = Source { path, text: &text };
+    let directory = std::path::absolute(path)?.parent().unwrap_or(Path::new("/")).to_owned();
+    let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+    let source = Source { path, text: &text, directory, line_ends };
     match text.find(char::REPLACEMENT_CHARACTER).filter(|_| is_damaged) {
         Some(at) => Err(source.blame(at..at, "this is not UTF-8: save the file in that encoding")),
         None => source.parse(),
@@ -48,7 +66,7 @@ impl Source<'_> {
         }
         devices.sort_by_key(|(start, _)| *start);
 
-        let (keys, place) = self.keys(&settings, 0..0)?;
+        let (keys, place) = self.keys(&settings, 0..0);
         let settings = Fields::read(keys, |fields| {
             let settings = Settings::take(fields)?;
             fields.suggest(["blk", "net", "uplink"]);
@@ -64,26 +82,26 @@ impl Source<'_> {
         let DeValue::Table(table) = value.get_ref() else {
             return Err(self.blame(value.span(), "expected a table of keys"));
         };
-        let (keys, place) = self.keys(table, value.span())?;
+        let (keys, place) = self.keys(table, value.span());
         match Device::new(kind, Origin::File, keys) {
             Ok(device) => Ok(Device { place: Some(place), ..device }),
             Err(mistake) => Err(place.blame(mistake.key.as_deref(), &mistake)),
         }
     }
 
-    fn keys(&self, table: &DeTable<'_>, span: Range<usize>) -> anyhow::Result<(Keys, Place)> {
+    fn keys(&self, table: &DeTable<'_>, span: Range<usize>) -> (Keys, Place) {
         let name = |key: &Spanned<_>| format!("{key}");
         let mut keys: Keys = table
             .iter()
             .map(|(key, value)| (name(key), spell(key.get_ref(), value.get_ref())))
             .collect();
-        anchor_paths(&mut keys, std::path::absolute(self.path)?.parent().unwrap_or(Path::new("/")));
+        anchor_paths(&mut keys, &self.directory);
         let lines_of_keys = table.keys().map(|key| (name(key), self.line(key.span()))).collect();
-        Ok((keys, Place { file: self.path.to_owned(), line: self.line(span), lines_of_keys }))
+        (keys, Place { file: self.path.to_owned(), line: self.line(span), lines_of_keys })
     }
 
     fn line(&self, span: Range<usize>) -> usize {
-        1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
+        1 + self.line_ends.partition_point(|&end| end < span.start)
     }
 
     fn blame(&self, span: Range<usize>, cause: &str) -> anyhow::Error {

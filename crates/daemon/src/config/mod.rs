@@ -8,19 +8,21 @@ mod file;
 mod net;
 mod settings;
 mod spec;
+mod warnings;
 
 use std::path::PathBuf;
 
 pub use blk::{BlkSpec, StoreSpec};
-pub use clashes::{Claims, warnings};
+pub use clashes::{Claims, Whereabouts};
 pub use device::{Device, Kind, Origin, Spec, anchor_paths};
 pub use endpoint::{EndpointSpec, Mode};
 pub use file::read as read_file;
 pub use net::{NetSpec, UplinkKind, UplinkSpec};
 pub use settings::Settings;
 pub use spec::{CpuList, Keys, parse_keys, size};
+pub use warnings::warnings;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Flags {
     /// Read settings and devices from a TOML file. Flags override its settings
     #[arg(long, value_name = "FILE")]
@@ -45,14 +47,11 @@ pub struct Config {
 }
 
 impl Flags {
-    /// Reads the file, and refuses devices that would get in each other's way.
+    /// Reads the file, and touches nothing that it names.
     pub fn load(&self) -> anyhow::Result<Config> {
         let file = self.config.as_deref().map(file::read).transpose()?.unwrap_or_default();
         let mut devices = [&self.blk[..], &self.net, &self.uplink].concat();
         devices.extend(file.devices);
-        let config = Config { settings: self.settings.clone().or(file.settings), devices };
-        let mut claims = Claims::new(&config.settings);
-        config.devices.iter().try_for_each(|device| claims.add(device))?;
-        Ok(config)
+        Ok(Config { settings: self.settings.clone().or(file.settings), devices })
     }
 }

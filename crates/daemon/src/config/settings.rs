@@ -4,8 +4,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::anyhow;
+use gangway_blk_backend::OnFull;
 use gangway_poll::Spin;
 
+use super::blk::on_full;
 use super::spec::{CpuList, Fields, duration_in, group, on_off, socket_path};
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
@@ -23,17 +26,20 @@ pub struct Settings {
     #[arg(long, value_name = "SOCKET", value_parser = socket_path)]
     pub control: Option<PathBuf>,
     /// Let this group use the control socket too
-    #[arg(long, value_name = "GROUP", value_parser = group)]
-    pub control_group: Option<u32>,
+    #[arg(long, value_name = "GROUP", value_parser = |name: &str| group(name).map(|_| name.to_owned()))]
+    control_group: Option<String>,
     /// Keep live changes here [default: the control socket's path and .state]
     #[arg(long, value_name = "FILE")]
-    state: Option<PathBuf>,
+    pub state: Option<PathBuf>,
     /// Serve Prometheus metrics on a port of 127.0.0.1, or on ADDRESS:PORT
     #[arg(long, value_name = "PORT", value_parser = metrics_address)]
     pub metrics: Option<SocketAddr>,
     /// Let the TAPs that the daemon makes outlast it
     #[arg(long)]
     pub keep_taps: bool,
+    /// What becomes of a write to a full store, unless its disk says otherwise [default: fail]
+    #[arg(long, value_name = "wait|fail", value_parser = on_full)]
+    pub on_full: Option<OnFull>,
 }
 
 impl Settings {
@@ -44,10 +50,11 @@ impl Settings {
             spin: fields.take_with("spin", spin_time)?,
             max_spin: fields.take_with("max-spin", spin_time)?,
             control: fields.take_with("control", socket_path)?,
-            control_group: fields.take_with("control-group", group)?,
+            control_group: fields.take("control-group")?,
             state: fields.take("state")?,
             metrics: fields.take_with("metrics", metrics_address)?,
             keep_taps: fields.take_with("keep-taps", on_off)?.unwrap_or(false),
+            on_full: fields.take_with("on-full", on_full)?,
         })
     }
 
@@ -61,7 +68,14 @@ impl Settings {
             state: self.state.or(other.state),
             metrics: self.metrics.or(other.metrics),
             keep_taps: self.keep_taps || other.keep_taps,
+            on_full: self.on_full.or(other.on_full),
         }
+    }
+
+    /// It looks a name up, which may block.
+    pub fn control_group(&self) -> anyhow::Result<Option<u32>> {
+        let look_up = |name| group(name).map_err(|cause| anyhow!("control-group={name}: {cause}"));
+        self.control_group.as_deref().map(look_up).transpose()
     }
 
     /// Empty for the default.

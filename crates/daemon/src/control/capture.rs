@@ -10,9 +10,9 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 
 use crate::host::{Controls, Host};
+use crate::threads::off_thread;
 
 /// What tcpdump takes for whole frames.
 const WHOLE_FRAMES: u32 = 262_144;
@@ -41,7 +41,7 @@ pub(super) async fn run(
         Ok(place) => place.send(record(frame, snap_len)),
         Err(_) => _ = misses.fetch_add(1, Relaxed),
     });
-    let key = spawn_blocking(move || observed.observe(observer)).await?;
+    let key = off_thread(move || observed.observe(observer)).await;
     let outcome = async {
         super::reply(&mut stream, json!({ "name": port.status().name })).await?;
         let header = [MAGIC, VERSION, 0, 0, snap_len, ETHERNET].map(u32::to_le_bytes);
@@ -52,7 +52,7 @@ pub(super) async fn run(
     if let (missed @ 1.., None) = (missed.load(Relaxed), count) {
         port.status().info(format_args!("a capture was too slow for {missed} frames"));
     }
-    spawn_blocking(move || port.stop_observing(key)).await?;
+    off_thread(move || port.stop_observing(key)).await;
     outcome
 }
 

@@ -8,16 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use gangway_session::while_busy;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::task::spawn_blocking;
 use tokio::time::timeout;
+use tracing::warn;
 
 use crate::config::{Keys, Kind};
 use crate::host::Host;
-use crate::socket::{Access, Listener};
+use crate::socket::{Access, InUse, Listener};
 
 const MAX_REQUEST_LEN: u64 = 64 << 10;
 /// For a client to send its request, and to take the answer.
@@ -56,15 +57,17 @@ pub enum Request {
     },
 }
 
-/// Only the daemon's own user may connect, and `group`.
+/// Only the daemon's own user may connect, and `group`. It waits for a daemon that is on its way out.
 pub fn listen(path: &Path, group: Option<u32>) -> anyhow::Result<Listener> {
     let permissions = Some(if group.is_some() { 0o660 } else { 0o600 });
-    Listener::bind(path, Access { owner: None, group, permissions })
+    let access = Access { owner: None, group, permissions };
+    while_busy(|| Listener::bind(path, access), anyhow::Error::is::<InUse>)
 }
 
 pub async fn serve(listener: Listener, host: Arc<Host>) {
     loop {
-        tokio::spawn(answer(listener.accept().await, Arc::clone(&host)));
+        let stream = listener.accept(|trouble| warn!("{}", trouble.cause)).await;
+        tokio::spawn(answer(stream, Arc::clone(&host)));
     }
 }
 
@@ -77,15 +80,11 @@ async fn answer(mut stream: UnixStream, host: Arc<Host>) -> anyhow::Result<()> {
         Err(error) => Err(error),
         Ok(Request::Stats) => Ok(host.stats()),
         Ok(Request::List) => Ok(host.list()),
-        Ok(Request::Add { kind, keys }) => spawn_blocking(move || host.add(kind, keys)).await?,
-        Ok(Request::Remove { name, force }) => {
-            spawn_blocking(move || host.remove(&name, force)).await?
-        }
-        Ok(Request::Set { name, keys }) => spawn_blocking(move || host.set(&name, keys)).await?,
-        Ok(Request::Resize { name, size }) => {
-            spawn_blocking(move || host.resize(&name, size)).await?
-        }
-        Ok(Request::Reload) => spawn_blocking(move || host.reload()).await?,
+        Ok(Request::Add { kind, keys }) => host.add(kind, keys).await,
+        Ok(Request::Remove { name, force }) => host.remove(&name, force).await,
+        Ok(Request::Set { name, keys }) => host.set(&name, keys).await,
+        Ok(Request::Resize { name, size }) => host.resize(&name, size).await,
+        Ok(Request::Reload) => host.reload().await,
         Ok(Request::Capture { name, count, snap_len }) => match capture::port(&host, &name) {
             Ok(port) => return capture::run(stream, port, count, snap_len).await,
             Err(error) => Err(error),

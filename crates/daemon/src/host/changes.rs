@@ -1,85 +1,131 @@
 //! The operator's changes to single devices. Each is saved before it is acknowledged.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 use tracing::info;
 
-use super::{Controls, Entry, Host, open_store};
-use crate::check::check_image;
-use crate::config::{Claims, Device, Keys, Kind, Origin};
+use super::life::Life;
+use super::report::{describe, failure};
+use super::{Controls, Entry, Host, PATIENCE};
+use crate::config::{Device, Keys, Kind, Origin};
+use crate::inspect::{Inspection, survey};
+use crate::threads::off_thread;
 
 impl Host {
-    pub fn add(&self, kind: Kind, keys: Keys) -> anyhow::Result<Value> {
-        let (mut machinery, mut entries) = (self.machinery()?, self.entries().clone());
-        let device = Device::new(kind, Origin::Live, keys)?;
-        let (name, mut claims) = (device.name().to_owned(), Claims::new(&self.settings));
-        // An entry that clashes has failed for that.
-        entries.iter().for_each(|entry| _ = claims.add(&entry.device));
-        ensure!(position(&entries, &name).is_err(), "there is a device named {name} already");
-        claims.add(&device)?;
-        check_image(&device)?;
-
-        let controls = Ok(machinery.start(&device, open_store(&device)?)?);
-        let entry = Entry { controls, ..Entry::waiting(device) };
-        let description = entry.describe();
-        entries.push(entry);
-        self.save(&entries).inspect_err(|_| _ = machinery.stop(&name))?;
-        info!("{name}: added");
-        self.publish(entries, |other| other == name);
-        Ok(description)
-    }
-
-    pub fn remove(&self, name: &str, force: bool) -> anyhow::Result<Value> {
-        let (mut machinery, mut entries) = (self.machinery()?, self.entries().clone());
-        let entry = entries.remove(position(&entries, name)?);
-        let is_connected =
-            entry.controls.as_ref().is_ok_and(|it| it.status().connected.load(Relaxed));
-        if is_connected && entry.device.kind != Kind::Uplink && !force {
-            bail!("a VMM is using {name}: unplug it there first, or force this");
+    /// If it fails, nothing is added.
+    pub async fn add(&self, kind: Kind, keys: Keys) -> anyhow::Result<Value> {
+        let device = Device::new(kind, Origin::Live, keys.clone())?;
+        let name = device.name().to_owned();
+        let inspection = survey([&device], PATIENCE, Inspection::of).await.remove(0);
+        let Inspection { whereabouts, obstacle, foreign_header } =
+            inspection.unwrap_or_else(|| Inspection::unanswered(&device));
+        let life = {
+            let mut roster = self.roster()?;
+            let is_taken = roster.position(&name).is_ok() || roster.on_trial.contains_key(&name);
+            ensure!(!is_taken, "there is a device named {name} already");
+            obstacle.or(foreign_header).map_or(Ok(()), Err)?;
+            let life = Life::begin(&self.world, device, whereabouts, true, None);
+            roster.on_trial.insert(name.clone(), Arc::clone(&life));
+            life
+        };
+        if let Err(error) =
+            self.keep(&name, Entry { life: Arc::clone(&life), declared: keys }).await
+        {
+            if let Ok(mut roster) = self.roster() {
+                roster.on_trial.remove(&name);
+                roster.entries.retain(|entry| !Arc::ptr_eq(&entry.life, &life));
+                roster.retire(&life);
+                self.save(&roster);
+            }
+            // By then its socket is gone.
+            let _ = timeout(PATIENCE, life.end()).await;
+            return Err(error);
         }
-        self.save(&entries)?;
-        self.publish(entries, |_| false);
-        info!("{name}: removed");
-        machinery.stop(name)?;
-        Ok(json!({ "name": name, "origin": entry.device.origin }))
+        info!("{name}: added");
+        self.log_warnings(|other| other == name);
+        Ok(describe(&life))
     }
 
-    pub fn set(
+    /// Waits for a device on trial to start, and then enters it for good.
+    async fn keep(&self, name: &str, entry: Entry) -> anyhow::Result<()> {
+        let outcome = timeout(PATIENCE, Arc::clone(&entry.life).first_outcome()).await;
+        outcome
+            .unwrap_or_else(|_| Err(failure(&entry.life).unwrap_or_default()))
+            .map_err(anyhow::Error::msg)?;
+        {
+            let mut roster = self.roster()?;
+            roster.on_trial.remove(name);
+            ensure!(roster.position(name).is_err(), "the file has a device named {name} by now");
+            roster.enter([entry]);
+            self.save(&roster);
+        }
+        self.saver.outcome(PATIENCE).await
+    }
+
+    pub async fn remove(&self, name: &str, force: bool) -> anyhow::Result<Value> {
+        let life = {
+            let mut roster = self.roster()?;
+            let position = roster.position(name)?;
+            let life = Arc::clone(&roster.entries[position].life);
+            let is_connected = life.controls().is_some_and(|controls| controls.is_connected());
+            if is_connected && life.device().kind != Kind::Uplink && !force {
+                bail!("a VMM is using {name}: unplug it there first, or force this");
+            }
+            roster.entries.remove(position);
+            roster.retire(&life);
+            self.save(&roster);
+            life
+        };
+        info!("{name}: removed");
+        let (origin, ended) = (life.device().origin, timeout(PATIENCE, life.end()));
+        let (ended, saved) = tokio::join!(ended, self.await_saving(name, "removed"));
+        let ended = ended.map_err(|_| anyhow!("{name} still waits for its store or its VMM"))?;
+        ended.map_err(anyhow::Error::msg).and(saved)?;
+        Ok(json!({ "name": name, "origin": origin }))
+    }
+
+    pub async fn set(
         &self,
         name: &str,
         changes: BTreeMap<String, Option<String>>,
     ) -> anyhow::Result<Value> {
-        let (_one_at_a_time, mut entries) = (self.machinery()?, self.entries().clone());
-        let at = position(&entries, name)?;
-        entries[at].device = entries[at].device.with_changes(changes)?;
-        self.save(&entries)?;
-        entries[at].controls.iter().for_each(|controls| controls.adjust(&entries[at].device));
-        let description = entries[at].describe();
+        let description = {
+            let roster = self.roster()?;
+            let life = &roster.entries[roster.position(name)?].life;
+            life.change(life.device().with_changes(changes)?);
+            self.save(&roster);
+            describe(life)
+        };
         info!("{name}: changed");
-        self.publish(entries, |_| false);
-        Ok(description)
+        self.await_saving(name, "changed").await.map(|()| description)
     }
 
-    pub fn resize(&self, name: &str, size: Option<u64>) -> anyhow::Result<Value> {
+    /// A guest that has filled the state file's store must still be limited or removed, so such a
+    /// change holds even if it cannot be saved yet.
+    async fn await_saving(&self, name: &str, verb: &str) -> anyhow::Result<()> {
+        let outcome = self.saver.outcome(PATIENCE).await;
+        outcome.with_context(|| {
+            format!("{name} is {verb}, but a restart undoes that until it is saved")
+        })
+    }
+
+    pub async fn resize(&self, name: &str, size: Option<u64>) -> anyhow::Result<Value> {
         let Ok(Controls::Disk(disk)) = self.controls(name) else {
             bail!("there is no disk {name}")
         };
-        let (size, notified) =
-            disk.resize(size).with_context(|| format!("cannot resize {name}"))?;
+        let resized = off_thread(move || disk.resize(size)).await;
+        let (size, notified) = resized.with_context(|| format!("cannot resize {name}"))?;
         info!("{name}: now has {size} bytes");
         Ok(json!({ "name": name, "size": size, "notified": notified }))
     }
 
     pub fn controls(&self, name: &str) -> anyhow::Result<Controls> {
-        let entries = self.entries();
-        entries[position(&entries, name)?].controls.clone().map_err(anyhow::Error::msg)
+        let roster = self.any_roster();
+        let life = &roster.entries[roster.position(name)?].life;
+        life.controls().with_context(|| failure(life).unwrap_or_default())
     }
-}
-
-fn position(entries: &[Entry], name: &str) -> anyhow::Result<usize> {
-    let found = entries.iter().position(|entry| entry.device.name() == name);
-    found.with_context(|| format!("there is no device {}", name.escape_debug()))
 }

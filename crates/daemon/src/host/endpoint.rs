@@ -6,53 +6,96 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gangway_session::{Device, DeviceStatus};
+use gangway_session::{Device, DeviceStatus, Trouble};
 use tokio::net::UnixStream;
-use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::config::{EndpointSpec, Mode};
-use crate::socket::Listener;
-use crate::{allocator, sandbox};
+use crate::socket::{Access, Listener};
+use crate::{allocator, sandbox, threads};
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
-pub enum Endpoint {
+pub(super) enum Socket {
     Server(Listener),
     /// With the earliest time for the next attempt.
     Client(PathBuf, Instant),
 }
 
+pub(super) struct Endpoint {
+    socket: Socket,
+    status: Arc<DeviceStatus>,
+    device: Arc<Mutex<Box<dyn Device>>>,
+}
+
 impl Endpoint {
-    pub fn open(spec: &EndpointSpec) -> anyhow::Result<Self> {
-        let path = &spec.socket;
+    pub(super) fn listen(spec: &EndpointSpec, access: Access) -> anyhow::Result<Socket> {
         Ok(match spec.mode {
-            Mode::Server => Self::Server(Listener::bind(path, spec.access)?),
-            Mode::Client => Self::Client(path.clone(), Instant::now()),
+            Mode::Server => Socket::Server(Listener::bind(&spec.socket, access)?),
+            Mode::Client => Socket::Client(spec.socket.clone(), Instant::now()),
         })
     }
 
-    /// Serves until `stop` changes, and then until the device's I/O has ended. A VMM that comes
-    /// while another is being served waits its turn.
-    pub async fn run(mut self, device: Box<dyn Device>, mut stop: watch::Receiver<()>) {
-        let status = Arc::clone(device.status());
-        let device = Arc::new(Mutex::new(device));
+    pub(super) fn new(socket: Socket, device: Box<dyn Device>) -> Self {
+        Self { socket, status: Arc::clone(device.status()), device: Arc::new(Mutex::new(device)) }
+    }
+
+    /// Serves until `stop`, and then until the device's I/O has ended. A VMM that comes while another
+    /// is being served waits its turn.
+    pub(super) async fn run(&mut self, stop: impl Future<Output = ()>) {
+        let mut stop = std::pin::pin!(stop);
         loop {
-            let stream = tokio::select! {
+            let session = tokio::select! {
                 biased;
-                _ = stop.changed() => return,
-                stream = self.next_vmm(&status) => stream,
+                () = &mut stop => return,
+                session = self.next_session() => session,
             };
-            if let Err(error) = serve_on_thread(stream, Arc::clone(&device), stop.clone()).await {
-                status.warn(format_args!("cannot serve a VMM: {error}"));
-            }
+            let (stream, mut ended) = match session {
+                Ok(session) => session,
+                Err(error) => {
+                    self.status.warn(format_args!("cannot serve a VMM: {error}"));
+                    continue;
+                }
+            };
+            tokio::select! {
+                _ = &mut ended => tokio::spawn(threads::off_thread(allocator::release_free_pages)),
+                () = &mut stop => {
+                    // It fails only if the VMM has left already.
+                    let _ = stream.shutdown(Shutdown::Both);
+                    let _ = ended.await;
+                    return;
+                }
+            };
         }
     }
 
-    async fn next_vmm(&mut self, status: &DeviceStatus) -> UnixStream {
-        let (path, next_attempt) = match self {
-            Self::Server(listener) => return listener.accept().await,
-            Self::Client(path, next_attempt) => (&*path, next_attempt),
+    /// A VMM can stall its connection at will, so each gets a thread of its own.
+    async fn next_session(
+        &mut self,
+    ) -> io::Result<(Arc<std::os::unix::net::UnixStream>, tokio::sync::oneshot::Receiver<()>)> {
+        let stream = Arc::new(self.next_vmm().await.into_std()?);
+        stream.set_nonblocking(false)?;
+        let (device, session_stream) = (Arc::clone(&self.device), Arc::clone(&stream));
+        let serve = move || {
+            let mut device = device.lock().expect("sessions do not panic");
+            match sandbox::drop_capabilities() {
+                Ok(()) => gangway_session::serve(&session_stream, &mut **device),
+                Err(error) => {
+                    device.status().warn(format_args!("cannot drop capabilities: {error}"))
+                }
+            }
+        };
+        let on_limit = || self.status.report(None, Trouble::out_of_threads());
+        Ok((stream, threads::spawn("session", serve, on_limit).await))
+    }
+
+    async fn next_vmm(&mut self) -> UnixStream {
+        let status = &self.status;
+        let (path, next_attempt) = match &mut self.socket {
+            Socket::Server(listener) => {
+                return listener.accept(|trouble| status.report(None, trouble)).await;
+            }
+            Socket::Client(path, next_attempt) => (&*path, next_attempt),
         };
         let mut last_failure = None;
         loop {
@@ -68,33 +111,4 @@ impl Endpoint {
             }
         }
     }
-}
-
-/// A VMM can stall its connection at will, so each gets a thread of its own.
-async fn serve_on_thread(
-    stream: UnixStream,
-    device: Arc<Mutex<Box<dyn Device>>>,
-    mut stop: watch::Receiver<()>,
-) -> io::Result<()> {
-    let stream = Arc::new(stream.into_std()?);
-    stream.set_nonblocking(false)?;
-    let (running, mut ended) = oneshot::channel::<()>();
-    let session_stream = Arc::clone(&stream);
-    std::thread::Builder::new().name("session".into()).spawn(move || {
-        let _running = running;
-        let mut device = device.lock().expect("sessions do not panic");
-        match sandbox::drop_capabilities() {
-            Ok(()) => gangway_session::serve(&session_stream, &mut **device),
-            Err(error) => device.status().warn(format_args!("cannot drop capabilities: {error}")),
-        }
-        allocator::release_free_pages();
-    })?;
-    tokio::select! {
-        _ = &mut ended => {}
-        _ = stop.changed() => {
-            stream.shutdown(Shutdown::Both)?;
-            let _ = ended.await;
-        }
-    }
-    Ok(())
 }

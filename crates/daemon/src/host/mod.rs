@@ -1,202 +1,177 @@
-//! Everything that the daemon serves. Its methods block, so they run off the main thread.
+//! Everything that the daemon serves. Each device has a life of its own, and the host gives the orders.
+//!
+//! All of this runs on the main thread, and hands whatever may block to another.
 
 mod changes;
+mod controls;
 mod endpoint;
+mod life;
+mod plan;
 mod reload;
 mod report;
-mod running;
+mod saver;
+mod shutdown;
 mod state;
+mod workshop;
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Context;
-use gangway_blk_backend::Store;
-use gangway_net_backend::Switches;
+pub use controls::Controls;
 use gangway_poll::Pool;
-pub use running::Controls;
-use running::{Running, Workshop, open_store};
+use life::{Life, Order, Phase, World};
+pub use plan::Plan;
+use saver::Saver;
 use state::Saved;
-use tracing::{error, info, warn};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+use workshop::Workshop;
 
-use crate::config::{self, Claims, Config, Device, Flags, Keys, Kind, Origin, Settings};
+use crate::config::{self, Claims, Device, Flags, Keys, Kind, Origin, Settings, Whereabouts};
+use crate::inspect::survey;
+use crate::threads::gather;
 
-/// How long a change waits for a device to stop, so that a hung store does not hold up the next.
+/// How long a silent file system holds up the look for clashes. They are then found as devices start.
+const SURVEY_PATIENCE: Duration = Duration::from_millis(250);
+/// A device that takes this much longer than the others to start is no longer waited for.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a change waits for a device to stop, and for the state file.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 struct Entry {
-    /// With its live changes.
-    device: Device,
+    life: Arc<Life>,
+    /// Its keys before any live change.
     declared: Keys,
-    /// Or why it could not start.
-    controls: Result<Controls, String>,
 }
 
-impl Entry {
-    fn waiting(device: Device) -> Self {
-        Self {
-            declared: device.keys.clone(),
-            device,
-            controls: Err("it has not started yet".into()),
-        }
+#[derive(Default)]
+struct Roster {
+    /// In the order of the reports.
+    entries: Vec<Entry>,
+    /// By name, the devices that are being added. They count only once they run.
+    on_trial: HashMap<String, Arc<Life>>,
+    /// Those that have been told to stop, and may not have yet.
+    removed: Vec<Arc<Life>>,
+    is_stopping: bool,
+}
+
+impl Roster {
+    fn enter(&mut self, entries: impl IntoIterator<Item = Entry>) {
+        self.entries.extend(entries);
+        self.entries.sort_by_cached_key(|entry| entry.life.device().kind);
     }
-}
 
-/// What only one change at a time may touch.
-struct Machinery {
-    workshop: Workshop,
-    /// By name.
-    running: HashMap<String, Running>,
-    has_stopped: bool,
+    fn position(&self, name: &str) -> anyhow::Result<usize> {
+        let found = self.entries.iter().position(|entry| entry.life.device().name() == name);
+        found.with_context(|| format!("there is no device {}", name.escape_debug()))
+    }
+
+    fn retire(&mut self, life: &Arc<Life>) {
+        life.order(Order::Stop);
+        self.removed.push(Arc::clone(life));
+    }
+
+    fn forget_ended(&mut self) {
+        self.removed.retain(|life| !matches!(life.phase(), Phase::Ended(_)));
+    }
 }
 
 pub struct Host {
     flags: Flags,
     settings: Settings,
-    pollers: Pool,
-    machinery: Mutex<Machinery>,
-    /// Never held for long, so that reports come while a change waits.
-    entries: Mutex<Vec<Entry>>,
-}
-
-/// The devices to start with: those of the configuration, and those that were added live.
-pub struct Plan {
-    settings: Settings,
-    entries: Vec<Entry>,
-}
-
-impl Plan {
-    pub fn new(Config { settings, devices }: Config) -> anyhow::Result<Self> {
-        let mut entries: Vec<Entry> = devices.into_iter().map(Entry::waiting).collect();
-        for saved in settings.state_file().as_deref().map_or(Ok(Vec::new()), state::load)? {
-            let is_declared = entries.iter().any(|entry| entry.declared == saved.declared);
-            if saved.origin != Origin::Live && !is_declared {
-                continue;
-            }
-            let device = Device::new(saved.kind, saved.origin, saved.keys).with_context(|| {
-                format!("the state file's device {:?} is invalid", saved.declared)
-            })?;
-            match entries.iter_mut().find(|entry| entry.device.name() == device.name()) {
-                Some(entry) if entry.declared == saved.declared => {
-                    (entry.device.keys, entry.device.spec) = (device.keys, device.spec)
-                }
-                None if saved.origin == Origin::Live => {
-                    entries.push(Entry { declared: saved.declared, ..Entry::waiting(device) })
-                }
-                _ => {}
-            }
-        }
-        Ok(Self { settings, entries })
-    }
-
-    pub fn settings(&self) -> &Settings {
-        &self.settings
-    }
-
-    pub fn devices(&self) -> impl Iterator<Item = &Device> {
-        self.entries.iter().map(|entry| &entry.device)
-    }
+    /// Those of the daemon itself.
+    own_claims: Claims,
+    world: Arc<World>,
+    saver: Saver,
+    /// Never held across a wait.
+    roster: Mutex<Roster>,
+    /// Keeps reloads in the order in which they read the file.
+    reloading: tokio::sync::Mutex<()>,
 }
 
 impl Host {
-    pub fn new(
-        flags: Flags,
-        Plan { settings, entries }: Plan,
-        pollers: Pool,
-    ) -> anyhow::Result<Self> {
-        let switches = Switches::start(&pollers).context("cannot join the pollers")?;
-        let workshop =
-            Workshop { pollers: pollers.clone(), switches, keep_taps: settings.keep_taps };
-        let machinery = Machinery { workshop, running: HashMap::new(), has_stopped: false }.into();
-        Ok(Self { flags, settings, pollers, machinery, entries: entries.into() })
+    pub fn new(flags: Flags, plan: &Plan, pollers: Pool) -> anyhow::Result<Self> {
+        let (settings, own_claims) = (plan.settings().clone(), Claims::new(plan.settings()));
+        Ok(Self {
+            world: Arc::new(World::new(Workshop::new(&settings, pollers)?, own_claims.clone())),
+            saver: Saver::new(&settings, &plan.saved),
+            roster: Mutex::default(),
+            reloading: tokio::sync::Mutex::default(),
+            flags,
+            settings,
+            own_claims,
+        })
+    }
+
+    /// Returns once each device has had its first attempt, or is a straggler.
+    pub async fn start(&self, plan: Plan) -> anyhow::Result<()> {
+        let places = survey(plan.devices(), SURVEY_PATIENCE, Whereabouts::look_up).await;
+        let places: Vec<_> = places.into_iter().map(Option::unwrap_or_default).collect();
+        // One that was added live fails alone, since no file could be mended for it.
+        let configured = plan.devices().zip(&places).filter(|(it, _)| it.origin != Origin::Live);
+        self.own_claims.clone().check(configured)?;
+        self.saver.start();
+
+        let (devices, declared): (Vec<_>, Vec<_>) = plan.devices.into_iter().unzip();
+        let lives = self.begin_lives(devices.into_iter().zip(places).collect());
+        let entries = lives.iter().cloned().zip(declared);
+        self.roster()?.enter(entries.map(|(life, declared)| Entry { life, declared }));
+        gather(lives.into_iter().map(Life::first_outcome), STRAGGLER_PATIENCE).await;
+        Ok(())
     }
 
     /// A device from a flag that cannot start is an error. Any other fails alone.
-    pub fn start(&self) -> anyhow::Result<()> {
-        let mut entries = self.entries().clone();
-        self.start_waiting(&mut *self.machinery()?, &mut entries)?;
-        let uplinks = entries.iter().filter(|entry| entry.device.kind == Kind::Uplink).count();
-        let devices = entries.len() - uplinks;
-        self.publish(entries, |_| true);
-        info!("ready; vhost-user devices: {devices}, uplinks: {uplinks}");
+    pub async fn await_flags(&self) -> anyhow::Result<()> {
+        let lives = self.lives();
+        let from_flags = lives.iter().filter(|life| life.device().origin == Origin::Flag);
+        let mut outcomes: JoinSet<_> =
+            from_flags.map(|life| Arc::clone(life).first_outcome()).collect();
+        while let Some(outcome) = outcomes.join_next().await {
+            outcome?.map_err(anyhow::Error::msg)?;
+        }
+        self.log_warnings(|_| true);
+        let uplinks = lives.iter().filter(|life| life.device().kind == Kind::Uplink).count();
+        info!("ready; vhost-user devices: {}, uplinks: {uplinks}", lives.len() - uplinks);
         Ok(())
     }
 
-    /// Every device gets its flush, even if an earlier one fails.
-    pub fn stop(&self) -> anyhow::Result<()> {
-        let Machinery { workshop, running, has_stopped } = &mut *self.machinery()?;
-        *has_stopped = true;
-        running.values_mut().for_each(Running::begin_to_stop);
-        running
-            .drain()
-            .map(|(_, device)| workshop.stop(device, Duration::MAX))
-            .fold(Ok(()), Result::and)
-    }
-
-    /// Starts the entries that do not run, uplinks first.
-    fn start_waiting(
-        &self,
-        machinery: &mut Machinery,
-        entries: &mut [Entry],
-    ) -> anyhow::Result<()> {
-        let mut claims = Claims::new(&self.settings);
-        let (running, mut waiting): (Vec<_>, Vec<_>) =
-            entries.iter_mut().partition(|entry| entry.controls.is_ok());
-        // These have passed before.
-        running.iter().for_each(|entry| _ = claims.add(&entry.device));
-        waiting.sort_by_key(|entry| entry.device.kind != Kind::Uplink);
-        // Side by side, since each may have to wait for its lock.
-        let stores: Vec<anyhow::Result<Option<Store>>> = std::thread::scope(|scope| {
-            let open = |entry: &&mut Entry| {
-                let device = entry.device.clone();
-                claims.add(&device)?;
-                anyhow::Ok(
-                    std::thread::Builder::new().spawn_scoped(scope, move || open_store(&device))?,
-                )
-            };
-            let threads: Vec<_> = waiting.iter().map(open).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread?.join().expect("opening does not panic"))
-                .collect()
+    /// Healthy uplinks are there before any of these devices' sockets.
+    fn begin_lives(&self, devices: Vec<(Device, Whereabouts)>) -> Vec<Arc<Life>> {
+        let (latch, gate) = watch::channel(());
+        let mut uplinks = Vec::new();
+        let begin = |(device, whereabouts): (Device, _)| {
+            let (is_uplink, is_awaited) =
+                (device.kind == Kind::Uplink, device.origin == Origin::Flag);
+            let gate = (!is_uplink).then(|| gate.clone());
+            let life = Life::begin(&self.world, device, whereabouts, is_awaited, gate);
+            uplinks.extend(is_uplink.then(|| Arc::clone(&life).first_outcome()));
+            life
+        };
+        let lives = devices.into_iter().map(begin).collect();
+        tokio::spawn(async move {
+            gather(uplinks, STRAGGLER_PATIENCE).await;
+            drop(latch);
         });
-        for (entry, store) in waiting.into_iter().zip(stores) {
-            match store.and_then(|store| machinery.start(&entry.device, store)) {
-                Err(error) if entry.device.origin == Origin::Flag => return Err(error),
-                outcome => entry.controls = outcome.map_err(|error| format!("{error:#}")),
-            }
-        }
-        Ok(())
+        lives
     }
 
-    /// Makes `entries` the ones that reports show, and logs what is amiss with those that are new.
-    fn publish(&self, mut entries: Vec<Entry>, is_new: impl Fn(&str) -> bool) {
-        for Entry { device, controls, .. } in
-            entries.iter().filter(|entry| is_new(entry.device.name()))
-        {
-            match controls {
-                Err(cause) => error!("{}: failed: {cause}", device.name()),
-                // A refusal would let a guest keep its disk from starting.
-                Ok(Controls::Disk(disk)) => disk
-                    .foreign_header()
-                    .into_iter()
-                    .for_each(|it| warn!("{}: {it}", device.name())),
-                Ok(Controls::Port(_)) => {}
+    fn log_warnings(&self, is_new: impl Fn(&str) -> bool) {
+        let devices: Vec<Arc<Device>> = self.lives().iter().map(|life| life.device()).collect();
+        for (name, warning) in config::warnings(devices.iter().map(Arc::as_ref)) {
+            if is_new(name) {
+                warn!("{name}: {warning}");
             }
         }
-        let devices: Vec<Device> = entries.iter().map(|entry| entry.device.clone()).collect();
-        for (name, warning) in config::warnings(&devices).filter(|(name, _)| is_new(name)) {
-            warn!("{name}: {warning}");
-        }
-        entries.sort_by_key(|entry| entry.device.kind);
-        *self.entries() = entries;
     }
 
-    fn save(&self, entries: &[Entry]) -> anyhow::Result<()> {
-        let saved = |Entry { device, declared, .. }: &Entry| {
-            let Device { kind, origin, ref keys, .. } = *device;
+    /// Has the state file brought up to date.
+    fn save(&self, roster: &Roster) {
+        let saved = |Entry { life, declared }: &Entry| {
+            let Device { kind, origin, ref keys, .. } = *life.device();
             (origin == Origin::Live || keys != declared).then(|| Saved {
                 kind,
                 origin,
@@ -204,37 +179,22 @@ impl Host {
                 keys: keys.clone(),
             })
         };
-        let devices: Vec<Saved> = entries.iter().filter_map(saved).collect();
-        let path = self.settings.state_file().filter(|path| !devices.is_empty() || path.exists());
-        path.map_or(Ok(()), |path| state::save(&path, &devices))
+        self.saver.save(roster.entries.iter().filter_map(saved).collect());
     }
 
-    /// Waits until every poller has answered.
-    pub fn check_pollers(&self) -> anyhow::Result<()> {
-        self.pollers.pollers().iter().try_for_each(|poller| poller.run(|| Ok(())))
+    fn lives(&self) -> Vec<Arc<Life>> {
+        self.any_roster().entries.iter().map(|entry| Arc::clone(&entry.life)).collect()
     }
 
-    fn machinery(&self) -> anyhow::Result<MutexGuard<'_, Machinery>> {
-        let machinery = self.machinery.lock().expect("nothing panics under this lock");
-        anyhow::ensure!(!machinery.has_stopped, "it is stopping");
-        Ok(machinery)
+    /// For a change.
+    fn roster(&self) -> anyhow::Result<MutexGuard<'_, Roster>> {
+        let mut roster = self.any_roster();
+        anyhow::ensure!(!roster.is_stopping, "it is stopping");
+        roster.forget_ended();
+        Ok(roster)
     }
 
-    fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
-        self.entries.lock().expect("nothing panics under this lock")
-    }
-}
-
-impl Machinery {
-    fn start(&mut self, device: &Device, store: Option<Store>) -> anyhow::Result<Controls> {
-        let running = self.workshop.start(device, store)?;
-        let controls = running.controls.clone();
-        controls.adjust(device);
-        self.running.insert(device.name().to_owned(), running);
-        Ok(controls)
-    }
-
-    fn stop(&mut self, name: &str) -> anyhow::Result<()> {
-        self.running.remove(name).map_or(Ok(()), |running| self.workshop.stop(running, PATIENCE))
+    fn any_roster(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock().expect("nothing panics under this lock")
     }
 }

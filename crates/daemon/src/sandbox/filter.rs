@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gangway_blk_backend::BLKGETDISKSEQ;
 use libc::*;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{
@@ -22,7 +23,8 @@ const FREE: &[c_long] = &[
     // Images, socket files and logs
     SYS_openat, SYS_close, SYS_fcntl, SYS_lseek, SYS_ftruncate, SYS_fadvise64, SYS_statx, SYS_fstat,
     SYS_newfstatat, SYS_fstatfs, SYS_readlinkat, SYS_unlinkat, SYS_renameat2, SYS_fchmod, SYS_fchmodat,
-    SYS_fchownat, SYS_memfd_create, SYS_fsync, SYS_getcwd, SYS_getdents64,
+    SYS_fchownat, SYS_memfd_create, SYS_fsync, SYS_getcwd, SYS_getdents64, SYS_fgetxattr,
+    SYS_fsetxattr,
     // The C library's sources of user names
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_epoll_create1, SYS_timerfd_create,
     SYS_timerfd_settime, SYS_faccessat, SYS_faccessat2,
@@ -56,7 +58,8 @@ const FREE_HERE: &[c_long] = &[];
 /// would stop every tenant.
 pub(super) fn compile(needs: Needs) -> Result<BpfProgram, BackendError> {
     let not_executable = || rule(2, MaskedEq(PROT_EXEC as u64), 0);
-    let (mut requests, mut families) = (vec![FIONBIO, BLKSSZGET, BLKPBSZGET], vec![AF_UNIX]);
+    let (mut requests, mut families) =
+        (vec![FIONBIO, BLKSSZGET, BLKPBSZGET, BLKGETDISKSEQ as Ioctl], vec![AF_UNIX]);
     let mut free = [FREE, FREE_HERE].concat();
     if needs.taps || needs.xdp {
         requests
@@ -89,6 +92,16 @@ pub(super) fn compile(needs: Needs) -> Result<BpfProgram, BackendError> {
     for (call, alternatives) in bounded {
         calls.insert(call, alternatives.into_iter().collect::<Result<_, _>>()?);
     }
+    allow_only(calls)
+}
+
+/// It shares the daemon's memory, so whoever breaks into one can steer the other.
+pub fn sweepers_filter() -> Result<BpfProgram, BackendError> {
+    let calls = [SYS_futex, SYS_close_range, SYS_read, SYS_munmap, SYS_ppoll, SYS_sendto, SYS_exit];
+    allow_only(calls.into_iter().map(|call| (call, Vec::new())).collect())
+}
+
+fn allow_only(calls: BTreeMap<c_long, Vec<SeccompRule>>) -> Result<BpfProgram, BackendError> {
     let (refusal, architecture) =
         (SeccompAction::Errno(ENOSYS as u32), std::env::consts::ARCH.try_into()?);
     SeccompFilter::new(calls, refusal, SeccompAction::Allow, architecture)?.try_into()

@@ -4,6 +4,7 @@ mod filter;
 
 use std::io;
 
+pub use filter::sweepers_filter;
 use gangway_poll::Pool;
 use nix::unistd::{Group, User};
 use rustix::thread::{

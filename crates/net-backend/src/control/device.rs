@@ -5,7 +5,7 @@ use std::error::Error;
 use std::sync::Arc;
 
 use gangway_poll::{Context, TaskHandle};
-use gangway_session::{Device, DeviceStatus, Features, Virtqueue};
+use gangway_session::{Arrival, Device, DeviceStatus, Features, Virtqueue};
 use gangway_switch::Switch;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtio_bindings::virtio_net::{
@@ -40,7 +40,7 @@ impl NetDevice {
         name: String,
         port: PortOptions,
         options: GuestOptions,
-        switches: &mut Switches,
+        switches: &Switches,
     ) -> Self {
         let forwarders = Arc::clone(&switches.forwarders);
         let state =
@@ -149,7 +149,7 @@ impl Device for NetDevice {
         rarp::send(address, &self.port, &self.forwarders[self.state.forwarder_of(0)]);
     }
 
-    fn arrive(&mut self, _: Option<u64>) -> Result<(), Box<dyn Error + Send + Sync>> {
+    fn arrive(&mut self, _: Arrival) -> Result<(), Box<dyn Error + Send + Sync>> {
         if std::mem::take(&mut self.is_away) {
             self.change_addresses(Switch::claim_addresses);
         }

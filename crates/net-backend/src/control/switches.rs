@@ -1,12 +1,16 @@
 //! The control plane's hold on the network: it starts the forwarders, and adds and removes ports.
 
+use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use gangway_poll::{Pool, Throttle};
 use gangway_session::DeviceStatus;
+use slab::Slab;
 
 use super::port::{Forwarders, Kind, PortControl};
+use super::tap::TapControl;
 use crate::forward::{Egress, Forwarder, Mailboxes, Port};
 use crate::ingress::SoleTaker;
 use crate::options::{PortInfo, PortOptions};
@@ -14,9 +18,23 @@ use crate::options::{PortInfo, PortOptions};
 /// All switches of a daemon. Each comes to be with its first port.
 pub struct Switches {
     pub(crate) forwarders: Forwarders,
-    /// By number, with gaps.
-    ports: Vec<Option<PortControl>>,
-    guests_so_far: usize,
+    guests_so_far: AtomicUsize,
+    /// Held while ports change, which waits for nothing but the pollers.
+    roster: Mutex<Roster>,
+}
+
+#[derive(Default)]
+struct Roster {
+    /// The numbers that ports have.
+    ports: Slab<()>,
+    switches: Slab<Members>,
+    numbers_of_switches: HashMap<String, usize>,
+}
+
+/// The ports of one switch, by number.
+#[derive(Default)]
+struct Members {
+    ports: BTreeMap<usize, PortControl>,
 }
 
 impl Switches {
@@ -26,35 +44,31 @@ impl Switches {
             let bell = mailboxes.bell();
             poller.attach(Forwarder::new(mailboxes), Some(bell))
         });
-        Ok(Self { forwarders: forwarders.collect(), ports: Vec::new(), guests_so_far: 0 })
+        let forwarders = forwarders.collect();
+        Ok(Self { forwarders, guests_so_far: 0.into(), roster: Mutex::default() })
     }
 
     /// Guests take turns, so that those with one queue pair each spread over the pollers too.
-    pub(crate) fn next_first_forwarder(&mut self) -> usize {
-        self.guests_so_far += 1;
-        (self.guests_so_far - 1) % self.forwarders.len()
-    }
-
-    fn switch_number(&self, name: &str) -> usize {
-        let ports = || self.ports.iter().flatten().map(|port| &port.info);
-        let unused =
-            || (0..self.ports.len()).find(|&number| ports().all(|port| port.switch != number));
-        let existing = ports().find(|port| port.options.switch == name).map(|port| port.switch);
-        existing.or_else(unused).unwrap_or(self.ports.len())
+    pub(crate) fn next_first_forwarder(&self) -> usize {
+        self.guests_so_far.fetch_add(1, Relaxed) % self.forwarders.len()
     }
 
     /// `egresses` has one way out for each forwarder. `start` runs once they all know the port.
     pub(super) fn add_port(
-        &mut self,
+        &self,
         status: DeviceStatus,
         options: PortOptions,
         egresses: impl IntoIterator<Item = Egress>,
         start: impl FnOnce(&Arc<PortInfo>) -> Kind,
     ) -> PortControl {
-        let number = self.ports.iter().position(Option::is_none).unwrap_or(self.ports.len());
+        let Roster { ports, switches, numbers_of_switches } = &mut *self.roster();
+        let number = ports.insert(());
+        let switch = *numbers_of_switches
+            .entry(options.switch.clone())
+            .or_insert_with(|| switches.insert(Members::default()));
         let info = Arc::new(PortInfo {
             number,
-            switch: self.switch_number(&options.switch),
+            switch,
             in_switch: options.for_switch(number),
             tx_limits: Throttle::new(options.tx.frames, options.tx.bits),
             rx_limits: Throttle::new(options.rx.frames, options.rx.bits),
@@ -62,7 +76,8 @@ impl Switches {
             status: Arc::new(status),
             counters: Arc::default(),
         });
-        self.withdraw_sole_taker(info.switch);
+        let members = &mut switches[switch];
+        members.withdraw_sole_taker();
         // In this order, since a forwarder may pass an uplink's frames on to an earlier one.
         for (forwarder, egress) in self.forwarders.iter().zip(egresses) {
             let port = Port::new(Arc::clone(&info), egress);
@@ -70,48 +85,61 @@ impl Switches {
         }
         let port =
             PortControl { kind: start(&info), info, forwarders: Arc::clone(&self.forwarders) };
-        self.ports.resize(self.ports.len().max(number + 1), None);
-        self.ports[number] = Some(port.clone());
-        self.appoint_sole_taker(port.info.switch);
+        members.ports.insert(number, port.clone());
+        members.appoint_sole_taker();
         port
     }
 
-    fn members(&self, switch: usize) -> impl Iterator<Item = &PortControl> {
-        self.ports.iter().flatten().filter(move |port| port.info.switch == switch)
-    }
-
-    /// Call it before the switch's ports change.
-    fn withdraw_sole_taker(&self, switch: usize) {
-        self.members(switch).filter_map(PortControl::tap).for_each(|tap| tap.set_sole_taker(None));
-    }
-
-    /// For a switch of one TAP and one guest. With a VLAN on either, frames change on their way, and
-    /// some are not the guest's to see.
-    fn appoint_sole_taker(&self, switch: usize) {
-        let [first, second] = self.members(switch).collect::<Vec<_>>()[..] else { return };
-        for (uplink, guest) in [(first, second), (second, first)] {
-            if let (Kind::Tap(tap), Kind::Guest(_)) = (&uplink.kind, &guest.kind)
-                && uplink.info.options.vlan.or(guest.info.options.vlan).is_none()
-            {
-                let (port, mac) = (guest.info.number, guest.info.options.mac);
-                tap.set_sole_taker(Some(SoleTaker { port, mac }));
-            }
-        }
-    }
-
     /// The port's queues must have stopped.
-    pub fn remove_port(&mut self, port: &PortControl) {
-        let number = port.info.number;
-        self.withdraw_sole_taker(port.info.switch);
+    pub fn remove_port(&self, port: &PortControl) {
+        let Roster { ports, switches, numbers_of_switches } = &mut *self.roster();
+        let (number, members) = (port.info.number, &mut switches[port.info.switch]);
+        members.withdraw_sole_taker();
         for forwarder in self.forwarders.iter() {
             forwarder.call(move |forwarder, _| forwarder.remove_port(number));
         }
         // The next port with this number must not get its frames. One round makes room in the
         // mailboxes, one ships what was waiting, and one unpacks that.
-        for forwarder in self.forwarders.iter().cycle().take(3 * self.forwarders.len()) {
+        let rounds = if self.forwarders.len() > 1 { 3 } else { 0 };
+        for forwarder in self.forwarders.iter().cycle().take(rounds * self.forwarders.len()) {
             forwarder.call(|forwarder, cx| forwarder.clear_mailboxes(cx.now));
         }
-        self.ports[number] = None;
-        self.appoint_sole_taker(port.info.switch);
+        ports.remove(number);
+        members.ports.remove(&number);
+        members.appoint_sole_taker();
+        if members.ports.is_empty() {
+            switches.remove(port.info.switch);
+            numbers_of_switches.remove(&port.info.options.switch);
+        }
+    }
+
+    fn roster(&self) -> MutexGuard<'_, Roster> {
+        self.roster.lock().expect("nothing panics under this lock")
+    }
+}
+
+impl Members {
+    /// The two ports of a switch that has just a TAP and a guest.
+    fn tap_and_guest(&self) -> Option<(&TapControl, &PortInfo, &PortInfo)> {
+        let mut ports = self.ports.values();
+        let [Some(first), Some(second), None] = [(); 3].map(|()| ports.next()) else { return None };
+        [(first, second), (second, first)].into_iter().find_map(|(uplink, guest)| {
+            let tap = uplink.tap().filter(|_| matches!(guest.kind, Kind::Guest(_)))?;
+            Some((tap, &*uplink.info, &*guest.info))
+        })
+    }
+
+    /// Call it before the ports change.
+    fn withdraw_sole_taker(&self) {
+        self.tap_and_guest().inspect(|(tap, ..)| tap.set_sole_taker(None));
+    }
+
+    /// With a VLAN on either port, frames change on their way, and some are not the guest's to see.
+    fn appoint_sole_taker(&self) {
+        if let Some((tap, uplink, guest)) = self.tap_and_guest()
+            && uplink.options.vlan.or(guest.options.vlan).is_none()
+        {
+            tap.set_sole_taker(Some(SoleTaker { port: guest.number, mac: guest.options.mac }));
+        }
     }
 }

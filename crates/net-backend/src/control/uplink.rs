@@ -32,7 +32,7 @@ impl Uplink {
         interface: &str,
         keep: bool,
         options: PortOptions,
-        switches: &mut Switches,
+        switches: &Switches,
     ) -> Result<Self, TapError> {
         let tap = tap::open(interface, switches.forwarders.len(), keep)?;
         let writers = tap.writers.into_iter().map(|file| TapWriter::new(file, tap.capabilities));
@@ -54,7 +54,7 @@ impl Uplink {
         name: String,
         interface: &str,
         options: PortOptions,
-        switches: &mut Switches,
+        switches: &Switches,
     ) -> Result<Self, XdpError> {
         let (nic, sockets) = Nic::open(interface)?;
         let files: Vec<_> = sockets.iter().map(|socket| socket.file()).collect();
@@ -80,7 +80,7 @@ impl Uplink {
         Ok(Self { port, nic_readers, _nic: Some(nic) })
     }
 
-    pub fn remove(self, switches: &mut Switches) {
+    pub fn remove(self, switches: &Switches) {
         self.port.tap().into_iter().for_each(TapControl::stop);
         self.nic_readers.into_iter().for_each(|reader| drop(reader.detach()));
         switches.remove_port(&self.port);

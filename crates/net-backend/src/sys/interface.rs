@@ -37,6 +37,27 @@ pub fn check_interface_name(name: &str) -> Result<(), &'static str> {
     is_valid.then_some(()).ok_or("its name must be 1 to 15 bytes, with no '/', ':', '%' or spaces")
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Link {
+    Up,
+    /// A TAP has no carrier while nobody has it open, and for a moment after.
+    NoCarrier,
+    Down,
+    Missing,
+}
+
+impl Link {
+    /// `None` if the kernel cannot be asked. It never waits.
+    pub fn of(name: &str) -> Option<Self> {
+        match Interface::new(name).ok()?.flags() {
+            Ok(flags) if flags & libc::IFF_UP == 0 => Some(Self::Down),
+            Ok(flags) if flags & libc::IFF_RUNNING == 0 => Some(Self::NoCarrier),
+            Ok(_) => Some(Self::Up),
+            Err(error) => (error.raw_os_error() == Some(libc::ENODEV)).then_some(Self::Missing),
+        }
+    }
+}
+
 /// An interface by its name. It need not exist.
 pub(super) struct Interface<'a> {
     name: &'a str,
@@ -71,11 +92,14 @@ impl<'a> Interface<'a> {
         Ok(channels.receive + channels.combined)
     }
 
-    pub(super) fn bring_up(&self) -> io::Result<()> {
+    fn flags(&self) -> io::Result<c_int> {
         let answer = self.ask(&self.control, libc::SIOCGIFFLAGS as _, 0)?;
-        // SAFETY: as above.
-        let flags = c_int::from(unsafe { answer.ifr_ifru.ifru_flags });
-        self.ask(&self.control, libc::SIOCSIFFLAGS as _, flags | libc::IFF_UP).map(drop)
+        // SAFETY: the whole union is initialized, and any bits are a number.
+        Ok(c_int::from(unsafe { answer.ifr_ifru.ifru_flags }))
+    }
+
+    pub(super) fn bring_up(&self) -> io::Result<()> {
+        self.ask(&self.control, libc::SIOCSIFFLAGS as _, self.flags()? | libc::IFF_UP).map(drop)
     }
 
     /// Makes `tun` a queue of this TAP.

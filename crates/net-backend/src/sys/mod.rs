@@ -6,7 +6,7 @@ mod nic;
 pub(crate) mod tap;
 mod xdp_socket;
 
-pub use interface::check_interface_name;
+pub use interface::{Link, check_interface_name};
 pub(crate) use nic::Nic;
 pub use nic::XdpError;
 pub use tap::TapError;

@@ -22,6 +22,13 @@ pub struct XdpError {
     cause: Cause,
 }
 
+impl XdpError {
+    /// Another process has the NIC, and may be on its way out.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.cause, Cause::Busy)
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 enum Cause {
     #[error("there is no such interface")]
@@ -74,14 +81,15 @@ impl Nic {
         // For a driver that knows no channels, the crate counts the queues in sysfs.
         let in_sysfs = |_| NicIndex::new(index).queue_counts().map(|queues| queues.rx_count());
         let queues = interface.receive_queues().or_else(in_sysfs).unwrap_or(1).max(1);
-        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
         let redirect =
-            while_busy(|| Redirect::attach(index, queues), is_busy).map_err(|error| {
+            Redirect::attach(index, queues).map_err(|error| {
                 match Errno::from_io_error(&error) {
                     Some(Errno::RANGE) => Cause::LargeMtu(mtu),
                     _ => error.into(),
                 }
             })?;
+        // The kernel frees a dead process's queues one by one. To start again would set the NIC up anew.
+        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
         let open = |queue| {
             let bind = || Socket::bind(index, queue, mtu + LINK_OVERHEAD);
             let socket = while_busy(bind, is_busy)?;

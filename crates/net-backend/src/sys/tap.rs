@@ -9,7 +9,6 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
 use gangway_packet::{Capabilities, MacAddress};
-use gangway_session::while_busy;
 use libc::{c_int, c_uint};
 
 use super::interface::{Interface, InterfaceError, check};
@@ -25,6 +24,13 @@ const MULTI_QUEUE: c_int = SINGLE_QUEUE | libc::IFF_MULTI_QUEUE;
 pub struct TapError {
     name: String,
     cause: Cause,
+}
+
+impl TapError {
+    /// Another process has the TAP, and may be on its way out.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.cause, Cause::Busy)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -54,8 +60,7 @@ pub(crate) struct Tap {
 /// Attaches to the TAP `name`. If there is none, makes one that is up. Without `keep`, that lasts
 /// while it is open.
 pub(crate) fn open(name: &str, pollers: usize, keep: bool) -> Result<Tap, TapError> {
-    while_busy(|| open_queues(name, pollers, keep), |cause| matches!(cause, Cause::Busy))
-        .map_err(|cause| TapError { name: name.to_owned(), cause })
+    open_queues(name, pollers, keep).map_err(|cause| TapError { name: name.to_owned(), cause })
 }
 
 fn open_queues(name: &str, pollers: usize, keep: bool) -> Result<Tap, Cause> {

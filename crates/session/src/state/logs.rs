@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use gangway_vring::{DirtyLog, InflightLog, Queue};
+use gangway_vring::{DirtyLog, InflightLog, Journal, Queue};
 
 use super::Session;
 use super::negotiation::VHOST_F_LOG_ALL;
+use crate::Arrival;
 use crate::error::Refusal;
 
 impl Session<'_> {
@@ -38,6 +39,19 @@ impl Session<'_> {
         self.features.has(VHOST_F_LOG_ALL) && self.dirty_log.is_some()
     }
 
+    /// Asks the device whether it serves this guest, and then marks the inflight log as the device's.
+    pub(super) fn admit_guest(&mut self) -> Result<(), Refusal> {
+        let log = self.inflight_log.as_ref();
+        let guest = Arrival {
+            log: log.map(InflightLog::id),
+            stamp: log.map(InflightLog::stamp).unwrap_or_default(),
+            memory: self.memory.first_file(),
+        };
+        self.device.arrive(guest).map_err(Refusal::Device)?;
+        log.inspect(|log| log.set_stamp(self.device.stamp()));
+        Ok(())
+    }
+
     /// Finds out where a ring goes on, and has it keep the logs.
     pub(super) fn take_over(&mut self, index: usize, ring: &mut Queue) {
         let (status, setup) = (self.device.status(), &self.queues[index]);
@@ -50,18 +64,23 @@ impl Session<'_> {
             }
             ring.track_writes(Arc::clone(log), setup.used_address_in_log);
         }
-        if let Some(log) = &self.inflight_log {
-            match log.journal(index, setup.layout.size).map(|journal| ring.keep_journal(journal)) {
-                Some(Some(0)) => {}
-                Some(Some(_)) => {
-                    status.info(format_args!("queue {index} repeats unfinished requests"))
-                }
-                Some(None) => {
+        let size = setup.layout.size;
+        if let Some(journal) = self.inflight_log.as_ref().and_then(|log| log.journal(index, size)) {
+            match ring.keep_journal(journal) {
+                Some(0) => {}
+                Some(_) => status.info(format_args!("queue {index} repeats unfinished requests")),
+                None => {
                     status.warn(format_args!("queue {index} is not the one in the inflight log"))
                 }
-                None => status.warn(format_args!(
+            }
+        } else {
+            if self.inflight_log.is_some() {
+                status.warn(format_args!(
                     "queue {index} does not fit the inflight log, and would not survive a crash"
-                )),
+                ));
+            }
+            if self.device.may_hand_requests_back() {
+                ring.keep_journal(Journal::private(size as u16));
             }
         }
         if !setup.base_is_ours && self.features.has(VHOST_F_LOG_ALL) {

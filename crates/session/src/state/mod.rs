@@ -17,7 +17,7 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use crate::error::Refusal;
 use crate::moderation::Moderator;
 use crate::virtqueue::Notifier;
-use crate::{Device, Features, Virtqueue};
+use crate::{Condition, Device, Features, Trouble, Virtqueue};
 
 const SHARE_MEMORY: &str = ". Unless this is a confidential VM's firmware, share the guest's memory: \
                             `gangway args` prints the flags";
@@ -92,8 +92,8 @@ impl<'a> Session<'a> {
         let result = change(&mut self.queues[index]);
         if was_wanted && !self.is_wanted(index) {
             self.device.abandon(index);
-            if self.is_logging() && !(0..self.queues.len()).any(|other| self.is_wanted(other)) {
-                self.device.depart();
+            if !(0..self.queues.len()).any(|other| self.is_wanted(other)) {
+                if self.is_logging() { self.device.depart() } else { self.device.rest() }
             }
         }
         self.attach(index)?;
@@ -138,6 +138,7 @@ impl<'a> Session<'a> {
         self.abandon_all();
         self.queues.fill(QueueSetup::default());
         self.inflight_log = None;
+        self.device.rest();
     }
 
     /// Whether the queue is started and enabled.
@@ -172,13 +173,13 @@ impl<'a> Session<'a> {
             Err(error) => {
                 let is_outside = matches!(error, RingError::RingOutsideMemory(_));
                 let fix = if is_outside { SHARE_MEMORY } else { "" };
-                status.warn(format_args!("queue {index} cannot run: {error}{fix}"));
+                let cause = format_args!("queue {index} cannot run: {error}{fix}");
+                status.report(Some(index), Trouble::new(Condition::QueueStopped, cause));
                 return Ok(());
             }
         };
-        self.device
-            .arrive(self.inflight_log.as_ref().map(InflightLog::id))
-            .map_err(Refusal::Device)?;
+        self.admit_guest()?;
+        status.note_start_of(index);
         self.take_over(index, &mut ring);
 
         let setup = &mut self.queues[index];
@@ -218,6 +219,7 @@ impl<'a> Session<'a> {
         if std::mem::take(&mut setup.attached) {
             let mut queue = self.device.detach(index);
             queue.finish();
+            queue.ring.put_back_unanswered();
             // Whoever serves the ring next looks at it first, and then relies on kicks.
             let _ = queue.ring.request_kick();
             queue.count_kicks();
@@ -239,6 +241,8 @@ impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.abandon_all();
         self.device.status().config_notice.set_channel(None);
+        self.device.status().forget_queues();
+        self.device.rest();
         self.device.disconnected();
     }
 }

@@ -45,6 +45,15 @@ impl Journal {
         Self { words, start, batch: 0, next_order: 0, links, free, leaving: Vec::new() }
     }
 
+    /// One that no successor sees, for a device that may have to put chains back into its ring.
+    pub fn private(ring_size: u16) -> Self {
+        Self::new(Arc::new(SharedWords::private(Self::words_for(ring_size))), 0, ring_size)
+    }
+
+    pub(crate) fn has_unanswered(&self) -> bool {
+        self.free.len() + self.leaving.len() < self.links.len()
+    }
+
     #[inline]
     fn record(&self, id: u16) -> &[AtomicU64] {
         &self.words[self.start + HEADER_WORDS + RECORD_WORDS * usize::from(id)..][..RECORD_WORDS]

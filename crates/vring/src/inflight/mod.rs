@@ -26,6 +26,7 @@ const VERSION_AT: usize = 1;
 const SHAPE_AT: usize = 2;
 const ID_AT: usize = 3;
 const DEVICE_STATE_AT: usize = 4;
+const STAMP_AT: [usize; 2] = [5, 6];
 const HEADER_WORDS: usize = 8;
 
 /// What a log has room for.
@@ -48,6 +49,9 @@ impl LogShape {
         u64::from(self.queues) | u64::from(self.ring_size) << 16
     }
 }
+
+/// Names the device that a log belongs to. All zeroes names none.
+pub type DeviceStamp = [u64; 2];
 
 pub struct InflightLog {
     words: Arc<SharedWords>,
@@ -105,6 +109,14 @@ impl InflightLog {
 
     pub fn set_device_state(&self, state: u64) {
         self.words[DEVICE_STATE_AT].store(state, Release);
+    }
+
+    pub fn stamp(&self) -> DeviceStamp {
+        STAMP_AT.map(|at| self.words[at].load(Relaxed))
+    }
+
+    pub fn set_stamp(&self, stamp: DeviceStamp) {
+        STAMP_AT.into_iter().zip(stamp).for_each(|(at, word)| self.words[at].store(word, Release));
     }
 
     /// `None` if the log has no room for such a queue.

@@ -85,6 +85,11 @@ impl PackedRing {
         first.position.plus(len, self.size)
     }
 
+    /// Goes back to the first chain behind the completions.
+    pub(crate) fn rewind(&mut self) {
+        (self.next_walk, self.next_accept) = (self.next_used, self.next_used);
+    }
+
     pub(crate) fn has_run(&self) -> bool {
         self.next_used != Position::START || self.slot(self.size - 1).descriptor.flags != 0
     }

@@ -57,6 +57,21 @@ impl Queue {
         restored
     }
 
+    /// Makes the chains that were accepted and not answered the next in the ring, so that
+    /// [`base`](Self::base) covers them. It takes a journal. Publish first, and serve no more after.
+    pub fn put_back_unanswered(&mut self) {
+        let Some(journal) = self.journal.take_if(|journal| journal.has_unanswered()) else {
+            return;
+        };
+        if self.keep_journal(journal).is_some() {
+            self.window.take(usize::MAX);
+            match &mut self.ring {
+                Ring::Split(ring) => ring.rewind(),
+                Ring::Packed(ring) => ring.rewind(),
+            }
+        }
+    }
+
     fn guest_range(&self, vmm_address: u64, len: u32) -> Option<Range<u64>> {
         let memory = &self.window.walker.memory;
         memory.guest_range(memory.resolve_vmm(vmm_address, len.into())?, len as usize)

@@ -76,6 +76,11 @@ impl SplitRing {
         true
     }
 
+    /// Goes back to the first chain behind the completions.
+    pub(crate) fn rewind(&mut self) {
+        self.next_walk = self.next_used;
+    }
+
     #[inline]
     pub(crate) fn fill(&mut self, window: &mut Window, limit: usize) -> Result<usize, RingError> {
         if self.unwalked() < limit {

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use gangway_net_backend::MacAddress;
 
-use super::{Daemon, items, print, text};
-use crate::config::{self, Device, Mode, Origin, Spec, size};
+use super::{Daemon, items, parse_listed, print, text};
+use crate::config::{self, Device, Mode, Spec, size};
 use crate::control::Request;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -111,9 +111,7 @@ impl Flags {
             return Ok(devices.map(with_socket).map(|(socket, device)| (device, socket)).collect());
         }
         let parse = |listed: &serde_json::Value| {
-            let (kind, keys) =
-                serde_json::from_value(serde_json::json!([listed["kind"], listed["keys"]]))?;
-            Ok((Device::new(kind, Origin::Live, keys)?, text(&listed["socket"]).to_owned()))
+            Ok((parse_listed(listed)?, text(&listed["socket"]).to_owned()))
         };
         items(&self.daemon.ask(&Request::List)?, "devices").map(parse).collect()
     }

@@ -1,19 +1,8 @@
-//! The counters in Prometheus's text format, over as much HTTP as a scraper needs.
+//! The counters in Prometheus's text format.
 
 use std::fmt::Write;
-use std::sync::Arc;
-use std::time::Duration;
 
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-
-use crate::host::Host;
-
-const MAX_CLIENTS: usize = 16;
-const MAX_REQUEST_LEN: u64 = 8192;
-const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A field of `stats`, and its help. Its metric has the same name, between `gangway_` and `_total`.
 const COUNTERS: [(&str, &str); 22] = [
@@ -41,33 +30,7 @@ const COUNTERS: [(&str, &str); 22] = [
     ("rule_frames", "Requests from the guest for coalescing rules."),
 ];
 
-pub async fn serve(listener: TcpListener, host: Arc<Host>) {
-    let places = Arc::new(Semaphore::new(MAX_CLIENTS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(PATIENCE).await;
-            continue;
-        };
-        let exchange = tokio::time::timeout(PATIENCE, answer(stream, Arc::clone(&host)));
-        tokio::spawn(async move { (exchange.await.is_ok(), drop(place)) });
-    }
-}
-
-async fn answer(mut stream: TcpStream, host: Arc<Host>) -> std::io::Result<()> {
-    let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_LEN)).lines();
-    let request = lines.next_line().await?.unwrap_or_default();
-    while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
-    let (status, body) = match request.split([' ', '?']).collect::<Vec<_>>()[..] {
-        ["GET", "/metrics", ..] => ("200 OK", render(&host.stats())),
-        _ => ("404 Not Found", "Try GET /metrics\n".into()),
-    };
-    let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
-    let reply =
-        format!("HTTP/1.1 {status}\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-    stream.write_all(reply.as_bytes()).await
-}
-
-fn render(stats: &Value) -> String {
+pub(super) fn render(stats: &Value) -> String {
     let all = |list: &str| stats[list].as_array().into_iter().flatten();
     // Names have no control characters, so JSON's escapes are those of a label.
     let labels = |device: &Value| format!("device={},kind={}", device["name"], device["kind"]);
@@ -91,6 +54,9 @@ fn render(stats: &Value) -> String {
     ] {
         family(state, help, each(&|device| Some((device["state"] == state).into())));
     }
+    let conditions = all("devices")
+        .map(|device| (format!("{},condition={}", labels(device), device["condition"]), 1.0));
+    family("condition", "Whether the device can work, and if not, why.", conditions.collect());
     for (field, help) in COUNTERS {
         family(&format!("{field}_total"), help, each(&|device| device[field].as_f64()));
     }

@@ -1,0 +1,326 @@
+//! One device's life, as a task of its own: it starts, tries again until it can, serves and stops.
+//!
+//! It waits for nothing but its own files and sockets, and for devices that have those now.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use gangway_session::BUSY_PATIENCE;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tracing::{error, info, warn};
+
+use super::controls::Controls;
+use super::workshop::{Engine, Failure, Parts, Running, Workshop};
+use crate::config::{Claims, Device, Whereabouts};
+use crate::threads::off_thread;
+
+/// A predecessor is usually gone in a moment. The longer a wait lasts, the rarer the attempts get.
+const RETRY_INTERVALS: [Duration; 2] = [Duration::from_millis(5), Duration::from_secs(1)];
+/// A shorter wait for something busy is no news.
+const QUIET_WAIT: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub(super) enum Phase {
+    /// With the last failure, and when the attempt that met it began.
+    Starting(Option<(Failure, Instant)>),
+    Running(Controls),
+    Stopping,
+    Ended(Result<(), String>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Order {
+    /// Each time it is given, a device that has failed tries again at once.
+    Run,
+    Stop,
+    /// The process is about to end.
+    Exit,
+}
+
+/// What the lives of a daemon share.
+pub(super) struct World {
+    pub(super) workshop: Workshop,
+    claims: Mutex<Ledger>,
+}
+
+struct Ledger {
+    claims: Claims,
+    /// The names of the lives that have been told to stop, and still hold their claims.
+    leaving: HashMap<usize, String>,
+    lives_so_far: usize,
+}
+
+impl World {
+    pub(super) fn new(workshop: Workshop, claims: Claims) -> Self {
+        Self {
+            workshop,
+            claims: Mutex::new(Ledger { claims, leaving: HashMap::new(), lives_so_far: 0 }),
+        }
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.claims.lock().expect("nothing panics under this lock")
+    }
+}
+
+pub(super) struct Life {
+    world: Arc<World>,
+    number: usize,
+    born: Instant,
+    /// With its live changes, and where its paths led at the last look.
+    facts: Mutex<(Arc<Device>, Whereabouts)>,
+    phase: watch::Sender<Phase>,
+    order: watch::Sender<Order>,
+    /// When the attempt that is under way began.
+    attempt: Mutex<Option<Instant>>,
+    /// Whoever starts it reports a failure, so the log need not.
+    is_awaited: bool,
+}
+
+impl Life {
+    /// Its first attempt waits until `gate` has no sender left.
+    pub(super) fn begin(
+        world: &Arc<World>,
+        device: Device,
+        whereabouts: Whereabouts,
+        is_awaited: bool,
+        gate: Option<watch::Receiver<()>>,
+    ) -> Arc<Self> {
+        let number = {
+            let mut ledger = world.ledger();
+            ledger.lives_so_far += 1;
+            ledger.lives_so_far
+        };
+        let life = Arc::new(Self {
+            world: Arc::clone(world),
+            number,
+            born: Instant::now(),
+            facts: Mutex::new((Arc::new(device), whereabouts)),
+            phase: watch::Sender::new(Phase::Starting(None)),
+            order: watch::Sender::new(Order::Run),
+            attempt: Mutex::default(),
+            is_awaited,
+        });
+        // Of two that clash, the earlier wins. The later finds out at its first attempt.
+        let _ = life.claim();
+        tokio::spawn(Arc::clone(&life).live(gate));
+        life
+    }
+
+    pub(super) fn device(&self) -> Arc<Device> {
+        Arc::clone(&self.facts().0)
+    }
+
+    pub(super) fn whereabouts(&self) -> Whereabouts {
+        self.facts().1.clone()
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        self.phase.borrow().clone()
+    }
+
+    pub(super) fn controls(&self) -> Option<Controls> {
+        match &*self.phase.borrow() {
+            Phase::Running(controls) => Some(controls.clone()),
+            _ => None,
+        }
+    }
+
+    /// How long the attempt that is under way has taken so far.
+    pub(super) fn attempt_time(&self) -> Option<Duration> {
+        self.attempt().map(|start| start.elapsed())
+    }
+
+    /// `device` may differ only in what can change live.
+    pub(super) fn change(&self, device: Device) {
+        self.controls().inspect(|controls| controls.adjust(&device));
+        self.facts().0 = Arc::new(device);
+    }
+
+    pub(super) fn order(&self, order: Order) {
+        if *self.order.borrow() != Order::Run {
+            return;
+        }
+        if order != Order::Run {
+            self.world.ledger().leaving.insert(self.number, self.device().name().to_owned());
+        }
+        self.order.send_replace(order);
+    }
+
+    /// Waits until it runs, or an attempt that began after `since` has failed. While something is
+    /// busy, only a failure after some seconds counts.
+    pub(super) async fn outcome(self: Arc<Self>, since: Instant) -> Result<(), String> {
+        let mut phases = self.phase.subscribe();
+        loop {
+            match &*phases.borrow_and_update() {
+                Phase::Running(_) => return Ok(()),
+                Phase::Starting(Some((Failure { cause, is_busy }, tried)))
+                    if *tried >= since && (!is_busy || *tried >= self.born + BUSY_PATIENCE) =>
+                {
+                    return Err(cause.clone());
+                }
+                Phase::Starting(_) => {}
+                Phase::Stopping | Phase::Ended(_) => return Err("it has been removed".into()),
+            }
+            // The sender is our own.
+            let _ = phases.changed().await;
+        }
+    }
+
+    /// Likewise, but one that has long been waiting for its store is not waited for.
+    pub(super) async fn outcome_soon(self: Arc<Self>, since: Instant) {
+        let is_stuck = self.attempt_time().is_some_and(|time| time >= BUSY_PATIENCE);
+        if !is_stuck {
+            let _ = self.outcome(since).await;
+        }
+    }
+
+    pub(super) async fn first_outcome(self: Arc<Self>) -> Result<(), String> {
+        let born = self.born;
+        self.outcome(born).await
+    }
+
+    /// Waits until it has stopped, and returns the outcome of its last flush.
+    pub(super) async fn end(self: Arc<Self>) -> Result<(), String> {
+        let mut phases = self.phase.subscribe();
+        match phases.wait_for(|phase| matches!(phase, Phase::Ended(_))).await.as_deref() {
+            Ok(Phase::Ended(outcome)) => outcome.clone(),
+            _ => unreachable!("the sender is our own"),
+        }
+    }
+
+    async fn live(self: Arc<Self>, gate: Option<watch::Receiver<()>>) {
+        if let Some(mut gate) = gate {
+            tokio::select! {
+                _ = gate.changed() => {}
+                () = self.told_to_stop() => {}
+            }
+        }
+        let outcome = match self.start().await {
+            Some(running) => self.serve(running).await,
+            None => Ok(()),
+        };
+        let mut ledger = self.world.ledger();
+        ledger.claims.release(self.number);
+        ledger.leaving.remove(&self.number);
+        self.phase.send_replace(Phase::Ended(outcome.map_err(|error| format!("{error:#}"))));
+    }
+
+    /// `None` if it is told to stop first.
+    async fn start(self: &Arc<Self>) -> Option<Running> {
+        let (mut orders, mut logged, mut is_first) = (self.order.subscribe(), None, true);
+        while *orders.borrow_and_update() == Order::Run {
+            let began = Instant::now();
+            *self.attempt() = Some(began);
+            let outcome = self.try_to_start(std::mem::take(&mut is_first)).await?;
+            *self.attempt() = None;
+            let (name, age) = (self.device().name().to_owned(), self.born.elapsed());
+            let failure = match outcome {
+                Ok(running) => {
+                    logged.inspect(|_| info!("{name}: started"));
+                    return Some(running);
+                }
+                Err(failure) => failure,
+            };
+            let is_news = !self.is_awaited && (!failure.is_busy || age >= QUIET_WAIT);
+            if is_news && logged.replace(failure.cause.clone()).as_ref() != Some(&failure.cause) {
+                error!("{name}: failed: {}", failure.cause);
+            }
+            let [least, most] = RETRY_INTERVALS;
+            let pause =
+                if failure.is_busy { age / 8 } else { age.max(most / 4) }.clamp(least, most);
+            self.phase.send_replace(Phase::Starting(Some((failure, began))));
+            tokio::select! {
+                () = sleep(pause) => {}
+                _ = orders.changed() => {}
+            }
+        }
+        None
+    }
+
+    /// `None` if it is told to stop while its parts keep it waiting.
+    async fn try_to_start(self: &Arc<Self>, is_first: bool) -> Option<Result<Running, Failure>> {
+        let mut preparation = tokio::spawn(Arc::clone(self).prepare(is_first));
+        let prepared = tokio::select! {
+            prepared = &mut preparation => prepared.expect("it does not panic"),
+            () = self.told_to_stop() => {
+                // Even closing a file can hang.
+                tokio::spawn(async move {
+                    let parts = preparation.await;
+                    off_thread(move || drop(parts)).await;
+                });
+                return None;
+            }
+        };
+        let (world, device) = (Arc::clone(&self.world), self.device());
+        let launch = move || {
+            let parts = prepared?;
+            let warnings = world.workshop.warnings(&device, &parts);
+            let running = world.workshop.launch(&device, parts)?;
+            warnings.iter().for_each(|warning| warn!("{}: {warning}", device.name()));
+            Ok(running)
+        };
+        Some(off_thread(launch).await)
+    }
+
+    async fn prepare(self: Arc<Self>, is_first: bool) -> Result<Parts, Failure> {
+        if !is_first {
+            let device = self.device();
+            let whereabouts = off_thread(move || Whereabouts::look_up(&device)).await;
+            self.facts().1 = whereabouts;
+        }
+        self.claim()?;
+        let (world, device) = (Arc::clone(&self.world), self.device());
+        off_thread(move || world.workshop.prepare(&device)).await
+    }
+
+    fn claim(&self) -> Result<(), Failure> {
+        if *self.order.borrow() != Order::Run {
+            return Err(anyhow::anyhow!("it has been removed").into());
+        }
+        let (facts, mut ledger) = (self.facts(), self.world.ledger());
+        let Err(clash) = ledger.claims.set(self.number, &facts.0, &facts.1) else { return Ok(()) };
+        Err(match ledger.leaving.get(&clash.holder) {
+            Some(name) => {
+                let cause =
+                    format!("it waits for {name} to stop, which waits for its store or its VMM");
+                Failure { cause, is_busy: true }
+            }
+            None => clash.error.into(),
+        })
+    }
+
+    async fn serve(&self, mut running: Running) -> anyhow::Result<()> {
+        running.controls.adjust(&self.device());
+        self.phase.send_replace(Phase::Running(running.controls.clone()));
+        let controls = running.controls.clone();
+        let stop = async move {
+            self.told_to_stop().await;
+            if !controls.is_connected() && controls.status().trouble().is_none() {
+                self.world.workshop.forget_guests(&self.device());
+            }
+            self.phase.send_replace(Phase::Stopping);
+        };
+        match &mut running.engine {
+            Engine::Endpoint(endpoint) => endpoint.run(stop).await,
+            Engine::Uplink(_) => stop.await,
+        }
+        let (world, is_last) = (Arc::clone(&self.world), *self.order.borrow() == Order::Exit);
+        off_thread(move || world.workshop.dismantle(running, is_last)).await
+    }
+
+    async fn told_to_stop(&self) {
+        // The sender is our own.
+        let _ = self.order.subscribe().wait_for(|&order| order != Order::Run).await;
+    }
+
+    fn facts(&self) -> MutexGuard<'_, (Arc<Device>, Whereabouts)> {
+        self.facts.lock().expect("nothing panics under this lock")
+    }
+
+    fn attempt(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.attempt.lock().expect("nothing panics under this lock")
+    }
+}
