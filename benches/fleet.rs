@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use gangway_pmd::raw::Connection;
 use gangway_rig::memory::guest_memory;
+use rustix::process::{Resource, getrlimit};
 
 use crate::Bench;
 use crate::bench::scratch;
@@ -16,14 +17,23 @@ const COUNTS: [usize; 3] = [4000, 2000, 500];
 const HONEST: &str = "the daemon is honest";
 
 pub fn life_cycle(bench: &Bench) -> Vec<Table> {
+    // The daemon needs about this many files for a device, and this many more for its guest.
+    let (for_device, for_guest) = (1.5, 7.5);
+    let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX) as f64;
+    let share = (limit / COUNTS[0] as f64 - for_device) / for_guest;
+    let fifths = ((5.0 * share) as usize).clamp(1, 5);
+    let stop = format!("ms to stop, {}% connected", 20 * fifths);
     let units = [
-        "ms to stop, all connected",
+        &stop,
         "ms to start",
         "ms for a reload that changes nothing",
         "ms for a reload that restarts all",
     ];
-    let contender =
-        |count| Contender::new(format!("{count} devices"), move || measure(bench, count));
+    let contender = |count| {
+        Contender::new(format!("{count} devices"), move || {
+            measure(bench, count, count / 5 * fifths)
+        })
+    };
     bench.compare(&units, &COUNTS.map(contender))
 }
 
@@ -48,7 +58,7 @@ fn write_config(directory: &Path, count: usize, queues: u16) {
     fs::write(directory.join("gangway.toml"), text).expect("no room for a file");
 }
 
-fn measure(bench: &Bench, count: usize) -> [f64; 4] {
+fn measure(bench: &Bench, count: usize, connected: usize) -> [f64; 4] {
     let directory = scratch();
     let directory = directory.path();
     for number in (0..count).step_by(2) {
@@ -73,7 +83,7 @@ fn measure(bench: &Bench, count: usize) -> [f64; 4] {
         (0..=number % 2).for_each(|index| _ = connection.add_queue(index, 8, 0).expect(HONEST));
         connection
     };
-    let _guests: Vec<Connection> = (0..count).map(connect).collect();
+    let _guests: Vec<Connection> = (0..connected).map(connect).collect();
     let (status, stop) = timed(|| daemon.process.terminate());
     assert!(status.success(), "a device did not stop");
     [stop, start, idle_reload, full_reload]

@@ -2,7 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::threads::off_thread;
 
 /// Left alone, the library raises this to the largest block that has been freed, and then keeps
 /// megabytes in the arena of every thread.
@@ -17,10 +20,20 @@ pub fn set_up() {
     }
 }
 
-/// It goes through all free memory, so one call stands for all that come meanwhile.
-pub fn release_free_pages() {
-    static IS_BUSY: Mutex<()> = Mutex::new(());
-    let Ok(_alone) = IS_BUSY.try_lock() else { return };
+/// That goes through all free memory, so it is done once for all VMs that leave at about one time.
+pub fn release_free_pages_soon() {
+    const DELAY: Duration = Duration::from_millis(200);
+    static IS_DUE: AtomicBool = AtomicBool::new(false);
+    if !IS_DUE.swap(true, Relaxed) {
+        tokio::spawn(async {
+            tokio::time::sleep(DELAY).await;
+            IS_DUE.store(false, Relaxed);
+            off_thread(release_free_pages).await;
+        });
+    }
+}
+
+fn release_free_pages() {
     #[cfg(target_env = "gnu")]
     // SAFETY: this takes the allocator's locks, and touches only free blocks.
     unsafe {

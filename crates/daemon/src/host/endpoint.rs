@@ -58,7 +58,7 @@ impl Endpoint {
                 }
             };
             tokio::select! {
-                _ = &mut ended => tokio::spawn(threads::off_thread(allocator::release_free_pages)),
+                _ = &mut ended => allocator::release_free_pages_soon(),
                 () = &mut stop => {
                     // It fails only if the VMM has left already.
                     let _ = stream.shutdown(Shutdown::Both);

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use gangway_session::BUSY_PATIENCE;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::controls::Controls;
-use super::workshop::{Engine, Failure, Parts, Running, Workshop};
+use super::workshop::{Engine, Failure, Running, Workshop};
+use crate::allocator;
 use crate::config::{Claims, Device, Whereabouts};
 use crate::threads::off_thread;
 
@@ -47,8 +48,8 @@ pub(super) struct World {
 
 struct Ledger {
     claims: Claims,
-    /// The names of the lives that have been told to stop, and still hold their claims.
-    leaving: HashMap<usize, String>,
+    /// The lives that have been told to stop, and still hold their claims.
+    leaving: HashMap<usize, Arc<Life>>,
     lives_so_far: usize,
 }
 
@@ -139,12 +140,12 @@ impl Life {
         self.facts().0 = Arc::new(device);
     }
 
-    pub(super) fn order(&self, order: Order) {
+    pub(super) fn order(self: &Arc<Self>, order: Order) {
         if *self.order.borrow() != Order::Run {
             return;
         }
         if order != Order::Run {
-            self.world.ledger().leaving.insert(self.number, self.device().name().to_owned());
+            self.world.ledger().leaving.insert(self.number, Arc::clone(self));
         }
         self.order.send_replace(order);
     }
@@ -209,20 +210,29 @@ impl Life {
     }
 
     /// `None` if it is told to stop first.
-    async fn start(self: &Arc<Self>) -> Option<Running> {
-        let (mut orders, mut logged, mut is_first) = (self.order.subscribe(), None, true);
+    async fn start(&self) -> Option<Running> {
+        let (mut orders, mut logged, mut is_stale) = (self.order.subscribe(), None, false);
         while *orders.borrow_and_update() == Order::Run {
             let began = Instant::now();
             *self.attempt() = Some(began);
-            let outcome = self.try_to_start(std::mem::take(&mut is_first)).await?;
+            if is_stale {
+                let device = self.device();
+                let whereabouts =
+                    self.unless_stopped(move || Whereabouts::look_up(&device)).await?;
+                self.facts().1 = whereabouts;
+            }
+            let outcome = match self.claim() {
+                Ok(()) => self.assemble().await?.map_err(|failure| (failure, None)),
+                Err(clash) => Err(clash),
+            };
             *self.attempt() = None;
             let (name, age) = (self.device().name().to_owned(), self.born.elapsed());
-            let failure = match outcome {
+            let (failure, predecessor) = match outcome {
                 Ok(running) => {
                     logged.inspect(|_| info!("{name}: started"));
                     return Some(running);
                 }
-                Err(failure) => failure,
+                Err(setback) => setback,
             };
             let is_news = !self.is_awaited && (!failure.is_busy || age >= QUIET_WAIT);
             if is_news && logged.replace(failure.cause.clone()).as_ref() != Some(&failure.cause) {
@@ -232,8 +242,15 @@ impl Life {
             let pause =
                 if failure.is_busy { age / 8 } else { age.max(most / 4) }.clamp(least, most);
             self.phase.send_replace(Phase::Starting(Some((failure, began))));
+            is_stale = predecessor.is_none();
+            let wait = async move {
+                match predecessor {
+                    Some(life) => _ = timeout(BUSY_PATIENCE, life.end()).await,
+                    None => sleep(pause).await,
+                }
+            };
             tokio::select! {
-                () = sleep(pause) => {}
+                () = wait => {}
                 _ = orders.changed() => {}
             }
         }
@@ -241,22 +258,14 @@ impl Life {
     }
 
     /// `None` if it is told to stop while its parts keep it waiting.
-    async fn try_to_start(self: &Arc<Self>, is_first: bool) -> Option<Result<Running, Failure>> {
-        let mut preparation = tokio::spawn(Arc::clone(self).prepare(is_first));
-        let prepared = tokio::select! {
-            prepared = &mut preparation => prepared.expect("it does not panic"),
-            () = self.told_to_stop() => {
-                // Even closing a file can hang.
-                tokio::spawn(async move {
-                    let parts = preparation.await;
-                    off_thread(move || drop(parts)).await;
-                });
-                return None;
-            }
+    async fn assemble(&self) -> Option<Result<Running, Failure>> {
+        let (world, device) = (Arc::clone(&self.world), self.device());
+        let parts = match self.unless_stopped(move || world.workshop.prepare(&device)).await? {
+            Ok(parts) => parts,
+            Err(failure) => return Some(Err(failure)),
         };
         let (world, device) = (Arc::clone(&self.world), self.device());
         let launch = move || {
-            let parts = prepared?;
             let warnings = world.workshop.warnings(&device, &parts);
             let running = world.workshop.launch(&device, parts)?;
             warnings.iter().for_each(|warning| warn!("{}: {warning}", device.name()));
@@ -265,31 +274,35 @@ impl Life {
         Some(off_thread(launch).await)
     }
 
-    async fn prepare(self: Arc<Self>, is_first: bool) -> Result<Parts, Failure> {
-        if !is_first {
-            let device = self.device();
-            let whereabouts = off_thread(move || Whereabouts::look_up(&device)).await;
-            self.facts().1 = whereabouts;
+    /// Does `work`, which may hang, and does not wait for it after an order to stop.
+    async fn unless_stopped<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        let mut task = tokio::spawn(off_thread(work));
+        tokio::select! {
+            biased;
+            () = self.told_to_stop() => {}
+            result = &mut task => return Some(result.expect("the work does not panic")),
         }
-        self.claim()?;
-        let (world, device) = (Arc::clone(&self.world), self.device());
-        off_thread(move || world.workshop.prepare(&device)).await
+        // Even closing a file can hang.
+        tokio::spawn(async move {
+            let result = task.await;
+            off_thread(move || drop(result)).await;
+        });
+        None
     }
 
-    fn claim(&self) -> Result<(), Failure> {
-        if *self.order.borrow() != Order::Run {
-            return Err(anyhow::anyhow!("it has been removed").into());
-        }
+    /// A failure comes with the life that is in the way, if that is stopping.
+    fn claim(&self) -> Result<(), (Failure, Option<Arc<Self>>)> {
         let (facts, mut ledger) = (self.facts(), self.world.ledger());
         let Err(clash) = ledger.claims.set(self.number, &facts.0, &facts.1) else { return Ok(()) };
-        Err(match ledger.leaving.get(&clash.holder) {
-            Some(name) => {
-                let cause =
-                    format!("it waits for {name} to stop, which waits for its store or its VMM");
-                Failure { cause, is_busy: true }
-            }
-            None => clash.error.into(),
-        })
+        let Some(other) = ledger.leaving.get(&clash.holder) else {
+            return Err((clash.error.into(), None));
+        };
+        let name = other.device().name().to_owned();
+        let cause = format!("it waits for {name} to stop, which waits for its store or its VMM");
+        Err((Failure { cause, is_busy: true }, Some(Arc::clone(other))))
     }
 
     async fn serve(&self, mut running: Running) -> anyhow::Result<()> {
@@ -308,7 +321,11 @@ impl Life {
             Engine::Uplink(_) => stop.await,
         }
         let (world, is_last) = (Arc::clone(&self.world), *self.order.borrow() == Order::Exit);
-        off_thread(move || world.workshop.dismantle(running, is_last)).await
+        let outcome = off_thread(move || world.workshop.dismantle(running, is_last)).await;
+        if !is_last {
+            allocator::release_free_pages_soon();
+        }
+        outcome
     }
 
     async fn told_to_stop(&self) {

@@ -18,8 +18,8 @@ use super::endpoint::Endpoint;
 use crate::config::{
     BlkSpec, Device, EndpointSpec, Settings, Spec, StoreSpec, UplinkKind, UplinkSpec,
 };
+use crate::sandbox;
 use crate::socket::{Access, InUse};
-use crate::{allocator, sandbox};
 
 /// Why a device has not started.
 #[derive(Clone)]
@@ -170,7 +170,7 @@ impl Workshop {
     /// takes up memory is left.
     pub(super) fn dismantle(&self, running: Running, is_last: bool) -> anyhow::Result<()> {
         let Running { controls, engine } = running;
-        let outcome = match (engine, &controls) {
+        match (engine, &controls) {
             (Engine::Uplink(uplink), _) => {
                 uplink.remove(&self.switches);
                 Ok(())
@@ -186,11 +186,7 @@ impl Workshop {
                 }
                 Ok(())
             }
-        };
-        if !is_last {
-            allocator::release_free_pages();
         }
-        outcome
     }
 
     /// For a device that stops with no VMM left to come back.
