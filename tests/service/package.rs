@@ -69,18 +69,21 @@ fn the_units_start_reload_restart_and_stop_under_systemd() {
 
     // A thread that cannot be killed holds up neither a restart nor the recovery from a kill.
     guest.run(
-        "rm quick.conf; systemctl daemon-reload; cd /var/lib/gangway; truncate -s 16M fs.img; busybox mke2fs -F fs.img; \
+        "rm /etc/systemd/system/gangway.service.d/*; systemctl daemon-reload; cd /var/lib/gangway; truncate -s 16M fs.img; busybox mke2fs -F fs.img; \
          mkdir cold; mount -o loop fs.img cold; systemctl restart gangway",
     );
     for (name, ending) in [("one", "kill -KILL $old"), ("two", "systemctl restart gangway")] {
+        let old = guest.run(main_pid);
         guest.run(&format!(
-            "truncate -s 1M cold/{name}.img; chown gangway cold/{name}.img; busybox fsfreeze --freeze cold; \
+            "cd /var/lib/gangway; truncate -s 1M cold/{name}.img; chown gangway cold/{name}.img; busybox fsfreeze --freeze cold; \
              gangway add blk socket=/run/gangway/{name}.sock,path=$PWD/cold/{name}.img >/dev/null 2>&1 & \
-             old=$({main_pid}); until grep -qs '^State:.D' /proc/$old/task/*/status; do sleep 0.2; done; sleep 1; {ending}; \
+             old={old}; until grep -qs '^State:.D' /proc/$old/task/*/status; do sleep 0.2; done; sleep 1; {ending}; \
              until [ $({main_pid}) != $old ] && systemctl -q is-active gangway && gangway list; do sleep 0.2; done"
         ));
         assert_eq!(guest.run(states), all);
-        guest.run("test -e /proc/$old; busybox fsfreeze --unfreeze cold");
+        guest.run(&format!(
+            "test -e /proc/{old}; busybox fsfreeze --unfreeze /var/lib/gangway/cold"
+        ));
     }
 
     let drop_in = include_str!("../../docs/operations.md").split("```ini").nth(1).unwrap();
