@@ -4,7 +4,7 @@ use crate::disks::{self, Load, READS, Store};
 use crate::guests::{self, Uplink, stock};
 use crate::ports::{self, PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
 use crate::report::Table;
-use crate::{Bench, Options, fleet, idle, linux, parts, scale};
+use crate::{Bench, Options, fleet, idle, linux, parts, scale, shares};
 
 const STORES: [(&str, Store); 4] = [
     ("null", Store::Null),
@@ -64,7 +64,14 @@ pub fn all(options: &Options) -> Vec<Case> {
     add_ports(&mut cases);
     add_linux(&mut cases);
     cases.extend([
-        Set::Default.case("scale: VMs with a disk and two ports each", scale::crowds),
+        Set::Default.case("scale: VMs with a disk and two ports each", |bench| {
+            scale::crowds(bench, &[64, 8, 1, 0])
+        }),
+        Set::Further.case("scale: one such VM", |bench| scale::crowds(bench, &[1])),
+        Set::Default.case("shares: a reader beside a hog", shares::beside_a_hog),
+        Set::Default.case("shares: weights 1, 2 and 4", shares::weights),
+        Set::Default.case("shares: ip=, TCP of 1448 B", linux::filtered_tcp),
+        Set::Default.case("shares: ip=, UDP of 64 B", linux::filtered_udp),
         Set::Default.case("fleet: start, reload and stop", fleet::life_cycle),
         Set::Default.case("idle: three connected devices", idle::three_devices),
         Set::Further.case("restart: a disk under direct I/O", disks::restart),

@@ -14,6 +14,7 @@ mod ports;
 mod report;
 mod rounds;
 mod scale;
+mod shares;
 
 use std::time::Instant;
 

@@ -84,7 +84,8 @@ impl Quiet {
     }
 }
 
-pub fn crowds(bench: &Bench) -> Vec<Table> {
+/// Each count of flooding VMs is a contender, and the first is compared with the others.
+pub fn crowds(bench: &Bench, counts: &[usize]) -> Vec<Table> {
     let image = &TestImage::new(Store::Tmpfs);
     let units = [
         "million reads and frames a second",
@@ -96,12 +97,9 @@ pub fn crowds(bench: &Bench) -> Vec<Table> {
         "µs for the quiet VM's frame, p50",
         "µs for the quiet VM's frame, p99",
     ];
-    let contenders = [64, 8, 1, 0].map(|count| {
-        Contender::new(format!("{count} flooding"), move || measure(bench, image, count))
-    });
-    let mut tables = bench.compare(&units, &contenders);
-    tables.iter_mut().for_each(|table| table.divide([(0, 2), (1, 2)]));
-    tables
+    let contender =
+        |&count| Contender::new(format!("{count} flooding"), move || measure(bench, image, count));
+    bench.compare(&units, &counts.iter().map(contender).collect::<Vec<_>>())
 }
 
 fn measure(bench: &Bench, image: &TestImage, count: usize) -> Vec<f64> {

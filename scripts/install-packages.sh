@@ -53,7 +53,7 @@ for job in "$@"; do
     series-guest) wanted+=(wireguard-tools) ;;
     servers) wanted+=(openssl redis-tools) ;;
     lint) wanted+=(g++ shellcheck) ;;
-    operator) wanted+=(libvirt0 libxml2-utils tcpdump tmux) ;;
+    operator) wanted+=(dnsmasq-base libvirt0 libxml2-utils tcpdump tmux) ;;
     deb) wanted+=(binutils dpkg-dev) ;;
     manual) wanted+=(groff-base) ;;
     fuzz) wanted+=(g++) ;;

@@ -18,6 +18,7 @@ mod restarts;
 mod sandbox;
 mod scribble;
 mod service;
+mod shares;
 mod soak;
 mod support;
 mod upstream;

@@ -19,7 +19,9 @@ pub fn with_uplink(devices: &str) -> (Network, Host) {
 }
 
 pub fn assert_no_faults(host: &Host) {
-    assert!(!host.process.log().contains("WARN"));
+    let is_advice = |line: &str| line.contains("is sparse") || line.contains("the only port");
+    let log = host.process.log();
+    assert_eq!(log.lines().find(|line| line.contains("WARN") && !is_advice(line)), None);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::Command;
 
 use gangway_rig::BlkClient;
-pub use image::{Store, TestImage};
+pub use image::{IMAGE_LEN, Store, TestImage};
 use load::Outcome;
 pub use load::{Load, READS};
 pub use peers::serve_stock;

@@ -28,7 +28,34 @@ struct Race<'a> {
     pairs: usize,
 }
 
+const TCP: Race = Race {
+    unit: "Gbit/s",
+    ports: "--net socket=a.sock --net socket=b.sock,mac=02:00:00:00:00:02",
+    pairs: 1,
+};
+const UDP: Race = Race {
+    unit: "Mpps",
+    ports: "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01",
+    pairs: 2,
+};
+
 impl Race<'_> {
+    /// Races ports that have an address filter against ports that have none.
+    fn run_filtered(&self, bench: &Bench, load: impl Fn(&Path) -> f64) -> Vec<Table> {
+        // testpmd's flows come from the last.
+        const FILTER: &str = ".sock,ip=192.0.2.1,ip=2001:db8::1,ip=198.18.0.0/15";
+        let (_pages, load) = (HugePages::reserve(), &load);
+        let contenders = [("with ip=", FILTER), ("without", ".sock")].map(|(name, keys)| {
+            Contender::new(name, move || {
+                let directory = scratch();
+                let _daemon =
+                    bench.start_daemon(directory.path(), &self.ports.replace(".sock", keys));
+                [load(directory.path())]
+            })
+        });
+        bench.compare(&[self.unit], &contenders)
+    }
+
     fn run(&self, bench: &Bench, load: impl Fn(&Path) -> f64) -> Vec<Table> {
         let _pages = HugePages::reserve();
         let (load, pairs) = (&load, self.pairs);
@@ -54,12 +81,11 @@ impl Race<'_> {
 
 /// One flow of wire-sized segments.
 pub fn port_to_port(bench: &Bench) -> Vec<Table> {
-    let race = Race {
-        unit: "Gbit/s",
-        ports: "--net socket=a.sock --net socket=b.sock,mac=02:00:00:00:00:02",
-        pairs: 1,
-    };
-    race.run(bench, pump)
+    TCP.run(bench, pump)
+}
+
+pub fn filtered_tcp(bench: &Bench) -> Vec<Table> {
+    TCP.run_filtered(bench, pump)
 }
 
 /// Returns the payload that gets from a.sock to b.sock, in Gbit/s.
@@ -92,12 +118,11 @@ fn pump(directory: &Path) -> f64 {
 
 /// UDP of many flows, which cannot be merged, with DPDK's virtio-user as the client.
 pub fn two_pairs(bench: &Bench, frame_len: usize) -> Vec<Table> {
-    let race = Race {
-        unit: "Mpps",
-        ports: "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01",
-        pairs: 2,
-    };
-    race.run(bench, |directory| circulate(bench, directory, frame_len))
+    UDP.run(bench, |directory| circulate(bench, directory, frame_len))
+}
+
+pub fn filtered_udp(bench: &Bench) -> Vec<Table> {
+    UDP.run_filtered(bench, |directory| circulate(bench, directory, 64))
 }
 
 fn circulate(bench: &Bench, directory: &Path, frame_len: usize) -> f64 {

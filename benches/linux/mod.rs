@@ -5,7 +5,7 @@ mod from_tap;
 mod sink;
 mod stream;
 
-pub use between_ports::{port_to_port, two_pairs};
+pub use between_ports::{filtered_tcp, filtered_udp, port_to_port, two_pairs};
 pub use from_tap::from_tap;
 pub use stream::MOST_SEGMENTS;
 

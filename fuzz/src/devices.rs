@@ -39,10 +39,17 @@ pub(crate) fn switches() -> Switches {
 }
 
 pub(crate) fn port(vlan: Option<u16>, switches: &Switches) -> NetDevice {
+    filtered_port(vlan, &[], switches)
+}
+
+pub(crate) fn filtered_port(vlan: Option<u16>, ips: &[&str], switches: &Switches) -> NetDevice {
     let port = PortOptions {
         switch: "fuzz".into(),
         vlan,
-        mac: None,
+        macs: Vec::new(),
+        ips: ips.iter().map(|ip| ip.parse().unwrap()).collect(),
+        is_isolated: false,
+        link_local: None,
         max_macs: 16,
         mac_age: Duration::from_secs(1),
         tx: Rates::default(),

@@ -1,6 +1,8 @@
-//! A guest sends any frames with any offloads, to ports that merge, cut up and untag them.
+//! A guest sends any frames with any offloads, to ports that merge, cut up and untag them. Or it
+//! sends them from behind an address filter.
 
 use arbitrary::{Result, Unstructured};
+use gangway_rig::forgeries::{OWN_IPS, attempt, offence};
 use gangway_rig::frames::{Flow, tagged};
 use gangway_rig::nic::{Header, OFFLOADS, PLAIN};
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_USO};
@@ -10,6 +12,31 @@ use crate::{Target, devices, garble, mostly};
 const VLAN: u16 = 5;
 
 pub(crate) fn target() -> Target {
+    let (mut open, mut filtered) = (open_ports(), filtered_port());
+    Box::new(move |input| if input.arbitrary()? { open(input) } else { filtered(input) })
+}
+
+fn filtered_port() -> Target {
+    let switches = devices::switches();
+    let mut sender = devices::nic(devices::filtered_port(None, &OWN_IPS, &switches), OFFLOADS);
+    let mut receiver = devices::nic(devices::port(None, &switches), PLAIN);
+    Box::new(move |input| {
+        let mut dice = |below| input.choose_index(below).unwrap_or(0);
+        let (mut header, first) = attempt(&mut dice);
+        // Those that follow one with the same Ethernet header take other paths.
+        let mut frames = vec![first, attempt(&mut dice).1, attempt(&mut dice).1];
+        frames.iter_mut().try_for_each(|frame| garble(input, &mut frame[12..]))?;
+        if input.ratio(1, 8)? {
+            header = garble_header(header, input)?;
+        }
+        sender.send_all(header, &frames);
+        let received: Vec<_> = std::iter::from_fn(|| receiver.try_receive()).collect();
+        received.iter().for_each(|frame| assert_eq!(offence(frame), None, "{frame:x?}"));
+        Ok(!received.is_empty())
+    })
+}
+
+fn open_ports() -> Target {
     let switches = devices::switches();
     let sends_anything = [OFFLOADS, &[VIRTIO_NET_F_HOST_ECN, VIRTIO_NET_F_HOST_USO]].concat();
     let [mut sender, mut plain, mut merging, mut access] =

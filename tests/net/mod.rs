@@ -4,6 +4,7 @@ mod coalescing;
 mod cutting;
 mod disabled_queues;
 mod dpdk;
+mod filters;
 mod in_place;
 mod linux;
 mod offloads;

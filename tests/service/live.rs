@@ -165,8 +165,8 @@ fn a_state_file_of_version_one_is_read_and_a_later_one_is_left_alone() {
         )
         .unwrap();
     };
-    write(2);
-    assert_refused(directory.path(), "serve --control control.sock", "it has version 2");
+    write(3);
+    assert_refused(directory.path(), "serve --control control.sock", "it has version 3");
     write(1);
     Disk::connect(&Host::start_in(directory, ""), "disk.sock").assert_works();
 }

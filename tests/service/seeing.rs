@@ -79,10 +79,12 @@ fn the_metrics_pass_promtool_and_stay_on_loopback() {
     );
     for device in [ODD_NAME, "port"].map(|name| host.device(name)) {
         for (field, _) in device.as_object().unwrap().iter().filter(|(_, value)| value.is_u64()) {
-            let cause =
-                field.split_once("_dropped_").map(|(_, cause)| format!("cause=\"{cause}\""));
-            let part =
-                cause.unwrap_or(format!("gangway_{}_total{{", field.replace("nanos", "seconds")));
+            let part = match (field.as_str(), field.split_once("_dropped_")) {
+                (_, Some((_, cause))) => format!("cause=\"{cause}\""),
+                ("poller_nanos", _) => "gangway_device_poller_seconds_total{".into(),
+                _ if field.starts_with("latency") => "gangway_request_latency_seconds_sum{".into(),
+                _ => format!("gangway_{}_total{{", field.replace("nanos", "seconds")),
+            };
             assert!(metrics.contains(&part), "no metric for {field}");
         }
     }

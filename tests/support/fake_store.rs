@@ -23,6 +23,8 @@ pub struct Contents {
     pub syncs: usize,
     /// The next call fails with this.
     pub fault: Option<Errno>,
+    /// Each call takes this long, one after the other.
+    pub delay: Duration,
     /// No call transfers more.
     pub max_len: Option<usize>,
     stalled: Option<Vec<Call>>,
@@ -34,6 +36,7 @@ impl Contents {
     }
 
     fn grant(&mut self, offset: u64, len: usize) -> Result<Range<usize>, Errno> {
+        std::thread::sleep(self.delay);
         let len = self.max_len.map_or(len, |max_len| max_len.min(len));
         let end = self.bytes.len().min(offset as usize + len);
         self.fault.take().map_or(Ok(end.min(offset as usize)..end), Err)

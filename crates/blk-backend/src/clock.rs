@@ -1,17 +1,30 @@
-//! Adds up how long requests take, with one look at the time for all that end in a turn.
+//! Times a queue's requests, with one look at the clock for all that end in a turn.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
+
+use crate::{Latencies, Tally};
+
+/// In nanoseconds since the queue's start.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Times {
+    /// When the request was first seen in the ring.
+    seen: u64,
+    /// When it was taken, after any wait for a rate limit or a slot.
+    pub(crate) admitted: u64,
+}
 
 pub(crate) struct RequestClock {
     origin: Instant,
-    /// The requests that have ended since the last `collect`, and the sum of their starts.
-    ended: u64,
-    starts: u64,
+    /// The chains of the window, as runs that were seen at one time.
+    waiting: VecDeque<(u64, usize)>,
+    /// The requests that have ended since the last `collect`, as runs with the same times.
+    ended: Vec<(Times, u64)>,
 }
 
 impl RequestClock {
     pub(crate) fn new() -> Self {
-        Self { origin: Instant::now(), ended: 0, starts: 0 }
+        Self { origin: Instant::now(), waiting: VecDeque::new(), ended: Vec::new() }
     }
 
     #[inline]
@@ -23,20 +36,52 @@ impl RequestClock {
         self.origin + Duration::from_nanos(nanos)
     }
 
+    /// So many chains have entered the window.
     #[inline]
-    pub(crate) fn note_end(&mut self, start: u64) {
-        self.ended += 1;
-        self.starts = self.starts.wrapping_add(start);
+    pub(crate) fn note_arrivals(&mut self, count: usize, now: Instant) {
+        if count > 0 {
+            self.waiting.push_back((self.nanos(now), count));
+        }
     }
 
-    /// The nanoseconds that those requests have taken together.
+    /// The first chain leaves the window.
     #[inline]
-    pub(crate) fn collect(&mut self) -> u64 {
-        match std::mem::take(&mut self.ended) {
-            0 => 0,
-            ended => ended
-                .wrapping_mul(self.nanos(Instant::now()))
-                .wrapping_sub(std::mem::take(&mut self.starts)),
+    pub(crate) fn admit(&mut self, admitted: u64) -> Times {
+        let Some((seen, count)) = self.waiting.front_mut() else {
+            return Times { seen: admitted, admitted };
+        };
+        let times = Times { seen: *seen, admitted };
+        *count -= 1;
+        if *count == 0 {
+            self.waiting.pop_front();
+        }
+        times
+    }
+
+    #[inline]
+    pub(crate) fn note_end(&mut self, times: Times) {
+        match self.ended.last_mut() {
+            Some((last, count)) if *last == times => *count += 1,
+            _ => self.ended.push((times, 1)),
+        }
+    }
+
+    /// Counts the requests that have ended. `clock` is read only if there are any.
+    #[inline]
+    pub(crate) fn collect(
+        &mut self,
+        clock: impl FnOnce() -> Instant,
+        tally: &mut Tally,
+        latencies: &Latencies,
+    ) {
+        if self.ended.is_empty() {
+            return;
+        }
+        let now = self.nanos(clock());
+        for (Times { seen, admitted }, count) in self.ended.drain(..) {
+            tally.request_nanos += count * (now - admitted);
+            tally.latency_nanos += count * (now - seen);
+            latencies.add(now - seen, count);
         }
     }
 }

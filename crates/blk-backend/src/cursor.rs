@@ -11,8 +11,10 @@ use rustix::io::Errno;
 
 use crate::store::Geometry;
 
-/// The kernel copies cached data on the poller's time, so a huge request must not be one call.
+/// The kernel pins or copies all of a call's pages at once, so a huge request must not be one call.
 const MAX_STEP_LEN: u64 = 1 << 20;
+/// For a call whose data the poller itself moves, while other tenants wait.
+pub(crate) const SLICE_LEN: u64 = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Method {
@@ -65,6 +67,11 @@ impl Cursor {
     }
 
     #[inline]
+    pub(crate) fn is_done(&self) -> bool {
+        self.left.is_empty()
+    }
+
+    #[inline]
     pub(crate) fn is_in_tail(&self) -> bool {
         self.left.start >= self.tail
     }
@@ -91,7 +98,12 @@ impl Cursor {
             false => (store.direct, end.min(self.tail)),
         };
         let block = direct.map_or(1, |direct| direct.block_len);
-        let len = (end - offset).min(MAX_STEP_LEN);
+        let is_cached_read = self.method == Method::Read && direct.is_none() && !store.on_fuse;
+        let len = (end - offset).min(if store.in_memory || is_cached_read {
+            SLICE_LEN
+        } else {
+            MAX_STEP_LEN
+        });
         // The whole blocks that lie right ahead.
         let limit = if offset & (block - 1) == 0 { len & !(block - 1) } else { 0 } as usize;
         let is_aligned = direct.is_none_or(|direct| {
@@ -146,7 +158,7 @@ impl Cursor {
         }
         let len = self.left.end.saturating_sub(first) / store.erase_len * store.erase_len;
         // The poller makes the calls on tmpfs itself.
-        let len = if store.in_memory { len.min(MAX_STEP_LEN) } else { len };
+        let len = if store.in_memory { len.min(SLICE_LEN) } else { len };
         let mode = match self.method {
             _ if len == 0 => return None,
             Method::Discard => return Some(Call::Discard { offset: first, len }),

@@ -159,7 +159,8 @@ impl Device for BlkDevice {
         let durability = self.durability(negotiated, queue.is_inherited);
         let (index, kick) = (queue.index(), queue.kick_file());
         let task = RequestTask::new(queue, Arc::clone(&self.disk), durability);
-        self.running.insert(index, self.pollers.least_loaded().attach(task, Some(kick)));
+        let account = Some(Arc::clone(&self.disk.status.account));
+        self.running.insert(index, self.pollers.least_loaded().attach(task, kick, account));
     }
 
     fn detach(&mut self, index: usize) -> Virtqueue {

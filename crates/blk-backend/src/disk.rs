@@ -2,8 +2,8 @@
 
 use std::io;
 use std::num::NonZeroU64;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
@@ -13,9 +13,10 @@ use gangway_vring::DeviceStamp;
 
 use crate::health::Health;
 use crate::helpers::Helpers;
+use crate::slots::Allowance;
 use crate::store::Identity;
 use crate::write_cache::WriteCache;
-use crate::{BlkCounters, DiskId, Image, ImageError, SECTOR_LEN, SERIAL_LEN, Store};
+use crate::{BlkCounters, DiskId, Image, ImageError, Latencies, SECTOR_LEN, SERIAL_LEN, Store};
 
 /// What becomes of a write for which the store has no room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,9 +65,9 @@ pub struct Disk {
     pub(crate) store: Store,
     pub(crate) options: BlkOptions,
     pub(crate) serial: [u8; SERIAL_LEN],
-    pub throttle: Throttle,
-    /// How many slots the queues have.
-    pub(crate) slots: Arc<AtomicUsize>,
+    pub throttle: Arc<Throttle>,
+    pub latencies: Latencies,
+    pub(crate) slots: Arc<Allowance>,
     pub(crate) helpers: Arc<Helpers>,
     pub(crate) health: Arc<Health>,
     pub(crate) write_cache: WriteCache,
@@ -90,7 +91,8 @@ impl Disk {
             counters: Arc::default(),
             store,
             serial: std::array::from_fn(|at| serial.get(at).copied().unwrap_or(0)),
-            throttle: Throttle::new(options.iops, options.bandwidth),
+            throttle: Arc::new(Throttle::new(options.iops, options.bandwidth)),
+            latencies: Latencies::default(),
             slots: Arc::default(),
             helpers: Arc::default(),
             health: Arc::default(),

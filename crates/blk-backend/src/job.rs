@@ -138,6 +138,11 @@ impl Job {
         self.has_begun
     }
 
+    #[inline]
+    pub(crate) fn has_moved_all(&self) -> bool {
+        self.cursor.is_done()
+    }
+
     /// Whether the last call could take up a thread.
     #[inline]
     pub(crate) fn has_helper(&self) -> bool {

@@ -16,6 +16,7 @@ mod handover;
 mod health;
 mod helpers;
 mod job;
+mod latency;
 mod queue;
 mod request;
 mod retry;
@@ -29,14 +30,15 @@ pub use device::BlkDevice;
 pub use disk::{BlkOptions, Disk, OnFull, ResizeError};
 pub use guests::PastGuests;
 pub use handover::hand_over_on_request;
+pub use latency::{Latencies, percentile};
 pub use request::{SECTOR_LEN, SERIAL_LEN};
 pub use store::{BLKGETDISKSEQ, DiskId, Image, ImageError, ImageOptions, LockHolder, Store};
 
 gangway_session::counters! {
     /// Requests that succeeded, by type, those that failed, the syncs of the store, and the time
-    /// that requests have spent with it.
+    /// that requests have spent with it, behind a rate limit, and in all.
     pub struct BlkCounters, tallied by Tally {
         reads, read_bytes, writes, written_bytes, flushes, discards, write_zeroes, errors, syncs,
-        request_nanos,
+        request_nanos, throttled_nanos, latency_nanos,
     }
 }

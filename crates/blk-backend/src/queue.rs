@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use gangway_poll::{Call, Context, Memory, Pause, Start, Task, Transfer};
+use gangway_poll::{Call, Context, Cost, Gate, Memory, Start, Task, Transfer};
 use gangway_session::Virtqueue;
 use rustix::io::Errno;
 
 use crate::answer::{answer, refuse, succeed};
 use crate::clock::RequestClock;
+use crate::cursor::SLICE_LEN;
 use crate::health::Reporter;
 use crate::helpers::HelperQueue;
 use crate::job::{Job, Next};
-use crate::request::{Action, Kind, Request, Status, Unanswerable, Work};
+use crate::request::{Action, Kind, Request, Status, Unanswerable};
 use crate::retry::RetryLine;
 use crate::slots::{Slot, Slots};
 use crate::write_cache::Durability;
@@ -23,7 +24,7 @@ use crate::{Disk, OnFull, Store, Tally};
 /// Requests a turn. Small enough that the driver refills one batch while we serve the next.
 const BATCH: usize = 16;
 /// A turn makes no more calls once they have come to this many bytes.
-const TURN_BYTES: usize = 1 << 20;
+const TURN_BYTES: usize = SLICE_LEN as usize;
 /// With this many bytes to read or write, a store has enough to do until its next completion.
 const BACKLOG: u64 = 1 << 20;
 
@@ -41,7 +42,9 @@ pub(crate) struct RequestTask {
     /// Of the requests that have a call under way.
     bytes_with_store: u64,
     waker: Option<Waker>,
-    pause: Pause,
+    gate: Gate,
+    /// What is left of the turn's [`TURN_BYTES`].
+    bytes_left: usize,
     winding_down: bool,
     clock: RequestClock,
     tally: Tally,
@@ -60,7 +63,8 @@ impl RequestTask {
             waiting: VecDeque::new(),
             bytes_with_store: 0,
             waker: None,
-            pause: Pause::new(&disk.throttle, Instant::now()),
+            gate: Gate::new(Arc::clone(&disk.throttle)),
+            bytes_left: 0,
             winding_down: false,
             clock: RequestClock::new(),
             tally: Tally::default(),
@@ -70,59 +74,80 @@ impl RequestTask {
 
     #[inline]
     fn may_admit(&self) -> bool {
-        !self.pause.is_on()
+        !self.gate.is_closed()
             && !self.retries.is_formed()
             && self.slots.have_room()
             && !self.queue.is_broken()
     }
 
+    /// Returns whether it has taken any request.
     fn admit_batch(&mut self, now: Instant) -> bool {
-        if self.winding_down || self.pause.lasts(&self.disk.throttle, now) || !self.may_admit() {
+        if self.winding_down {
+            return false;
+        }
+        if self.gate.is_waiting(now) || !self.may_admit() {
+            // The requests wait in the ring, and that time is part of their latency.
+            self.look_at_ring(self.queue.ring.size() as usize, now);
             return false;
         }
         // An earlier turn may have left chains that it checked and did not take.
-        if self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0 {
+        if self.queue.ring.window().is_empty() && self.look_at_ring(BATCH, now) == 0 {
             return false;
         }
-        for chain in self.queue.ring.window().chains(0) {
+        for chain in self.queue.ring.window().chains(0).take(BATCH) {
             chain.readable.prefetch(1);
             chain.writable.prefetch_last_for_writing();
         }
-        while self.may_admit() && !self.queue.ring.window().is_empty() {
-            if let Err(cause) = self.admit(now) {
+        self.slots.update_share();
+        let (waiting, nanos) = (self.queue.ring.window().len(), self.clock.nanos(now));
+        for _ in 0..waiting.min(BATCH) {
+            if !self.may_admit() {
+                break;
+            }
+            if let Err(cause) = self.admit(now, nanos) {
                 self.queue.fail(cause);
             }
         }
-        true
+        self.queue.ring.window().len() < waiting
     }
 
-    /// Answers the first request of the window, or readies its job.
     #[inline]
-    fn admit(&mut self, now: Instant) -> Result<(), Unanswerable> {
+    fn look_at_ring(&mut self, limit: usize, now: Instant) -> usize {
+        let count = self.queue.fill(limit);
+        self.clock.note_arrivals(count, now);
+        count
+    }
+
+    /// Answers the first request of the window or readies its job, unless a rate limit holds it.
+    #[inline]
+    fn admit(&mut self, now: Instant, nanos: u64) -> Result<(), Unanswerable> {
         let Some(chain) = self.queue.ring.window().chain(0) else { return Ok(()) };
         let disk = &*self.disk;
         let Request { action, mut data, status } = Request::parse(chain, disk)?;
-        if disk.throttle.is_on()
-            && let Action::Work(work) = &action
-        {
-            disk.throttle.charge(1, if work.kind == Kind::Discard { 0 } else { work.len() }, now);
-            self.pause = Pause::new(&disk.throttle, now);
+        if let Action::Work(work) = &action {
+            let size = if work.kind == Kind::Discard { 0 } else { work.len() };
+            if !self.gate.admit(Cost { count: 1, size }, now) {
+                return Ok(());
+            }
+            if work.kind == Kind::Flush {
+                disk.write_cache.note_flush();
+            }
         }
-        if let Action::Work(Work { kind: Kind::Flush, .. }) = action {
-            disk.write_cache.note_flush();
-        }
+        let times = self.clock.admit(nanos);
         let written = match (action, &disk.store) {
             (Action::Refuse(outcome), _) => refuse(outcome, status, &mut self.tally),
             (Action::Identify, _) => data.write(&disk.serial) as u32 + answer(Status::Ok, status),
-            (Action::Work(work), Store::Null { .. }) => succeed(&work, status, &mut self.tally),
+            (Action::Work(work), Store::Null { .. }) => {
+                self.clock.note_end(times);
+                succeed(&work, status, &mut self.tally)
+            }
             (Action::Work(work), Store::Image(image)) => {
                 let durable = disk.write_cache.is_write_through(self.durability);
                 let job = Job::new(&work, durable, disk.options.on_full, image);
                 let mut transfer = self.slots.occupy((work, job), status, image);
                 transfer.guest.hold(data);
                 let slot = &mut self.slots.all[transfer.tag];
-                (slot.receipt, slot.admitted_at) =
-                    (self.queue.ring.accept(), self.clock.nanos(now));
+                (slot.receipt, slot.times) = (self.queue.ring.accept(), times);
                 self.ready.push_back(transfer);
                 return Ok(());
             }
@@ -137,13 +162,15 @@ impl RequestTask {
     fn run_jobs(&mut self, cx: &mut Context<'_>) -> bool {
         let Store::Image(image) = &self.disk.store else { return false };
         let waker = self.waker.get_or_insert_with(|| cx.waker());
-        let mut bytes = 0;
+        let is_direct = image.geometry.direct.is_some();
         let mut any = self.helpers.submit_granted(cx);
-        while bytes < TURN_BYTES
+        // A job that has just made its last call is answered in the same turn.
+        let mut is_finishing = false;
+        while (std::mem::take(&mut is_finishing) || self.bytes_left > 0)
             && let Some(mut transfer) = self.ready.pop_front().or_else(|| self.retries.next(cx.now))
         {
             any = true;
-            let Slot { receipt, admitted_at, serial, work, job, status } =
+            let Slot { receipt, times, serial, work, job, status } =
                 &mut self.slots.all[transfer.tag];
             if self.retries.holds_up(transfer.tag) && !job.has_begun() {
                 self.retries.join(*serial, transfer);
@@ -151,13 +178,16 @@ impl RequestTask {
             }
             match job.next(&mut transfer, image, waker) {
                 Next::Inline(call) => {
-                    bytes += weight(call, Start::OnPoller);
+                    self.bytes_left =
+                        self.bytes_left.saturating_sub(weight(call, Start::OnPoller, false));
                     let result = transfer.call_inline(call);
                     job.record(result, &mut transfer, image, &mut self.tally);
+                    is_finishing = job.has_moved_all();
                     self.ready.push_front(transfer);
                 }
                 Next::Submit(call, start) => {
-                    bytes += weight(call, start);
+                    self.bytes_left =
+                        self.bytes_left.saturating_sub(weight(call, start, is_direct));
                     self.bytes_with_store += work.payload_len();
                     match start {
                         Start::OnPoller => cx.submit(transfer, call, start),
@@ -178,7 +208,7 @@ impl RequestTask {
                     if let Some(receipt) = receipt.take() {
                         self.queue.ring.answer(receipt, written);
                     }
-                    self.clock.note_end(*admitted_at);
+                    self.clock.note_end(*times);
                     self.retries.note_end(transfer.tag);
                     self.slots.vacate(transfer);
                 }
@@ -210,10 +240,12 @@ impl RequestTask {
 
 /// About how many bytes the poller itself touches for a call.
 #[inline]
-fn weight(call: Call, start: Start) -> usize {
+fn weight(call: Call, start: Start, is_direct: bool) -> usize {
     let is_here = start == Start::OnPoller;
     match call {
         Call::Read { into: memory, .. } | Call::Write { from: memory, .. } => match memory {
+            // Pinning a page costs much less than copying it.
+            Memory::Guest { limit } if is_here && is_direct => limit / 8,
             Memory::Guest { limit } if is_here => limit,
             Memory::Guest { .. } => 0,
             Memory::Scratch { start, end } => end - start,
@@ -225,6 +257,7 @@ fn weight(call: Call, start: Start) -> usize {
 
 impl Task for RequestTask {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
+        self.bytes_left = TURN_BYTES;
         // What has come back goes first, so that the driver can refill while we start more.
         let mut worked = self.run_jobs(cx);
         self.queue.publish(cx.now);
@@ -236,7 +269,10 @@ impl Task for RequestTask {
         if self.reporter.is_due(cx.now) {
             self.report(cx.now);
         }
-        self.tally.request_nanos += self.clock.collect();
+        // With no store, a turn takes no time that is worth another look at the clock.
+        let clock = || if self.disk.image().is_some() { Instant::now() } else { cx.now };
+        self.clock.collect(clock, &mut self.tally, &self.disk.latencies);
+        self.tally.throttled_nanos += self.gate.take_wait();
         self.tally.flush(&self.disk.counters);
         worked
     }
@@ -254,12 +290,9 @@ impl Task for RequestTask {
     }
 
     fn alarm(&self) -> Option<Instant> {
-        let pause = self.pause.alarm().filter(|_| !self.winding_down);
+        let gate = self.gate.alarm().filter(|_| !self.winding_down);
         let report = self.reporter.alarm(!self.slots.are_idle());
-        [pause, report, self.retries.alarm(), self.queue.interrupt_due()]
-            .into_iter()
-            .flatten()
-            .min()
+        [gate, report, self.retries.alarm(), self.queue.interrupt_due()].into_iter().flatten().min()
     }
 
     fn unpark(&mut self) {

@@ -48,7 +48,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Change a device's rate limits, coalescing rules or interrupt delay under its guest
+    /// Change a device's share, rate limits, filters or coalescing under its guest
     Set {
         #[command(flatten)]
         question: Question,
@@ -94,13 +94,14 @@ Specs (write a comma in a value as two):
             [,DEVICE KEYS][,queues=N][,readonly=on|off][,serial=TEXT]
             [,block-size=SIZE][,discard=on|off][,iops=N][,bandwidth=SIZE]
             [,seg-max=N][,size-max=SIZE][,on-full=wait|fail][,resumes=ID]
-  --net     socket=S[,DEVICE KEYS][,queues=PAIRS][,mac=MAC][,guest-offloads=on|off][,PORT KEYS]
+  --net     socket=S[,DEVICE KEYS][,queues=PAIRS][,guest-offloads=on|off][,PORT KEYS]
+            [,mac=MAC]...[,ip=ADDRESS_OR_PREFIX]...[,link-local=on|off]
             [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]
-  --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,PORT KEYS]
+  --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,tenant=NAME][,weight=N][,PORT KEYS]
   DEVICE KEYS
             [,name=N][,mode=server|client][,incoming=on|off][,interrupt-delay=TIME]
-            [,socket-owner=USER][,socket-group=GROUP][,socket-mode=OCTAL]
-  PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME]
+            [,socket-owner=USER][,socket-group=GROUP][,socket-mode=OCTAL][,tenant=NAME][,weight=N]
+  PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME][,isolated=on|off]
             [,tx-rate=RATE][,rx-rate=RATE][,tx-pps=N][,rx-pps=N]";
 
 pub fn definition() -> clap::Command {

@@ -1,10 +1,8 @@
 //! A frame on its way through a switch.
 
-use std::time::Instant;
-
 use gangway_packet::Offload;
 use gangway_packet::ethernet;
-use gangway_poll::Throttle;
+use gangway_poll::Cost;
 use gangway_reassembly::{FrameSource, Pieces};
 use gangway_vring::GuestBytes;
 
@@ -15,6 +13,10 @@ pub(crate) const MAX_FRAME_LEN: usize = ethernet::HEADER_LEN + 8 + 40 + 65535;
 /// How much of a guest's frame is copied to private memory. It covers IPv6 and the longest TCP
 /// header behind two VLAN tags.
 pub(crate) const HEAD_LEN: usize = 128;
+
+/// A turn ends once it has handed receivers this many segments. A large frame may have to be cut
+/// up, and a flooded one is copied for each port, so a count of frames would bound nothing.
+pub(crate) const TURN_SEGMENTS: usize = 64;
 
 /// What follows a frame's head.
 #[derive(Clone, Copy)]
@@ -85,8 +87,9 @@ impl<'a> Frame<'a> {
         self.offload.gso.as_ref().map_or(1, |gso| cut(gso.size.get().into()).max(1))
     }
 
-    pub(crate) fn charge(&self, limits: &Throttle, now: Instant) {
-        limits.charge(self.segments() as u64, 8 * self.len as u64, now);
+    /// For a rate limit.
+    pub(crate) fn cost(&self) -> Cost {
+        Cost { count: self.segments() as u64, size: 8 * self.len as u64 }
     }
 
     #[inline(always)]

@@ -31,5 +31,6 @@ pub use counters::NetCounters;
 pub use forward::Observer;
 pub use gangway_packet::MacAddress;
 pub use gangway_reassembly::Rules;
+pub use gangway_switch::Prefix;
 pub use options::{GuestOptions, PortOptions, Rates};
 pub use sys::{Link, TapError, XdpError, check_interface_name};

@@ -8,7 +8,7 @@ use gangway_packet::MacAddress;
 use gangway_poll::Throttle;
 use gangway_reassembly::Rules;
 use gangway_session::DeviceStatus;
-use gangway_switch::Addresses;
+use gangway_switch::{Addresses, IpFilter, Prefix};
 
 use crate::counters::NetCounters;
 
@@ -25,9 +25,14 @@ pub struct PortOptions {
     pub switch: String,
     /// Makes it an access port, whose frames have no tags and belong to this VLAN.
     pub vlan: Option<u16>,
-    /// The only address that the port may send from, and that no other port may.
-    pub mac: Option<MacAddress>,
-    /// Without `mac`: how many addresses it may learn, and how long they last when silent.
+    /// The only addresses that the port may send from, if there are any. The first is its own.
+    pub macs: Vec<MacAddress>,
+    /// Likewise, for IP.
+    pub ips: Vec<Prefix>,
+    pub is_isolated: bool,
+    /// With no wish, only a port without fixed addresses may send link-local control frames.
+    pub link_local: Option<bool>,
+    /// Without `macs`: how many addresses it may learn, and how long they last when silent.
     pub max_macs: usize,
     pub mac_age: Duration,
     pub tx: Rates,
@@ -36,9 +41,19 @@ pub struct PortOptions {
 
 impl PortOptions {
     pub(crate) fn for_switch(&self, number: usize) -> gangway_switch::Port {
-        let learned = Addresses::Learned { most: self.max_macs, age: self.mac_age };
-        let addresses = self.mac.map_or(learned, Addresses::Fixed);
-        gangway_switch::Port { number, vlan: self.vlan, addresses }
+        let addresses = match self.macs[..] {
+            [] => Addresses::Learned { most: self.max_macs, age: self.mac_age },
+            _ => Addresses::Fixed(self.macs[..].into()),
+        };
+        let is_filtered = !self.ips.is_empty();
+        gangway_switch::Port {
+            number,
+            vlan: self.vlan,
+            addresses,
+            ip_filter: is_filtered.then(|| Arc::new(IpFilter::new(&self.ips, &self.macs))),
+            is_isolated: self.is_isolated,
+            may_send_link_local: self.link_local.unwrap_or(self.macs.is_empty() && !is_filtered),
+        }
     }
 }
 
@@ -61,13 +76,18 @@ impl GuestOptions {
     }
 }
 
-pub(crate) struct PortInfo {
-    /// The numbers of ports and switches are reused once they are gone.
-    pub(crate) number: usize,
+/// A port's place in a switch. Each poller has a copy, since it can change.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Membership {
+    /// It is reused once the switch is gone.
     pub(crate) switch: usize,
-    pub(crate) in_switch: gangway_switch::Port,
-    pub(crate) options: PortOptions,
-    pub(crate) tx_limits: Throttle,
+    pub(crate) port: gangway_switch::Port,
+}
+
+pub(crate) struct PortInfo {
+    /// It is reused once the port is gone.
+    pub(crate) number: usize,
+    pub(crate) tx_limits: Arc<Throttle>,
     pub(crate) rx_limits: Throttle,
     pub(crate) status: Arc<DeviceStatus>,
     pub(crate) counters: Arc<NetCounters>,

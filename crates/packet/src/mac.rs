@@ -25,6 +25,13 @@ impl MacAddress {
         self.0 & 1 != 0
     }
 
+    /// Whether it is one of the sixteen that IEEE 802.1Q reserves for protocols of a single link,
+    /// like STP, LACP, 802.1X and LLDP.
+    #[inline]
+    pub fn is_link_control(self) -> bool {
+        matches!(self.octets(), [0x01, 0x80, 0xc2, 0, 0, 0..=0x0f])
+    }
+
     /// Whether a station can have this address: it is neither a group's nor zero.
     #[inline]
     pub fn is_individual(self) -> bool {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use crate::doorbell::Doorbell;
 use crate::task::downcast;
 use crate::worker::{Command, Worker};
-use crate::{Context, Task, TaskId};
+use crate::{Account, Context, Task, TaskId};
 
 /// A poller thread, which ends when the last clone of this is dropped.
 #[derive(Clone)]
@@ -63,15 +63,19 @@ impl Poller {
         self.0.tasks.load(Relaxed)
     }
 
-    /// Moves `task` to this poller, which watches `file` for it under the tag 0.
-    pub fn attach<T: Task>(&self, task: T, file: Option<Arc<File>>) -> TaskHandle<T> {
+    /// Moves `task` to this poller, which watches `file` for it under the tag 0. With no
+    /// `account`, it serves all tenants and has a turn in every round.
+    pub fn attach<T: Task>(
+        &self,
+        task: T,
+        file: Arc<File>,
+        account: Option<Arc<Account>>,
+    ) -> TaskHandle<T> {
         self.0.tasks.fetch_add(1, Relaxed);
         let task = Box::new(task);
         let key = self.ask(|worker, answer| {
-            let key = worker.schedule.insert(task, Instant::now());
-            if let Some(file) = file {
-                worker.reactor.watch(key, 0, file);
-            }
+            let key = worker.schedule.insert(task, account, Instant::now());
+            worker.reactor.watch(key, 0, file);
             answer.give(key);
         });
         TaskHandle { poller: self.clone(), id: TaskId { key, kind: PhantomData } }

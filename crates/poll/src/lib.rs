@@ -3,11 +3,13 @@
 //! A [`Task`] moves to a poller by value, and comes back the same way. The poller gives it turns
 //! for as long as it finds work and a little longer, then parks it until one of its files becomes
 //! readable, its I/O completes, its waker is used or its alarm is due. A poller whose tasks are all
-//! parked sleeps.
+//! parked sleeps. Each task has an [`Account`], and turns go to tenants by their weights.
 
+mod account;
 mod callers;
 mod doorbell;
 mod eventfd;
+mod fair;
 mod handle;
 mod pool;
 mod rate;
@@ -18,10 +20,11 @@ mod task;
 mod transfer;
 mod worker;
 
+pub use account::{Account, TenantId};
 pub use eventfd::signal_eventfd;
 pub use handle::{Poller, TaskHandle};
 pub use pool::{Pool, StartError};
-pub use rate::{Pause, Throttle};
+pub use rate::{Cost, Gate, Throttle};
 pub use spin::Spin;
 pub use task::{Context, Task, TaskId};
 pub use transfer::{Call, Memory, Scratch, Start, Transfer};

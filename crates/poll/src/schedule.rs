@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use crate::doorbell::Doorbell;
+use crate::fair::{Fair, Seat};
 use crate::reactor::Reactor;
-use crate::{Context, Spin, Task};
+use crate::{Account, Context, Spin, Task, TenantId};
 
 /// The longest that a backlogged task goes without a turn.
 const DOZE: Duration = Duration::from_millis(2);
@@ -23,7 +24,10 @@ pub(crate) type Recipient = Box<dyn FnOnce(Box<dyn Task>) + Send>;
 struct Slot {
     /// `None` while the task runs.
     task: Option<Box<dyn Task>>,
-    is_parked: bool,
+    /// `None` for a task that serves all tenants, and so has a turn in every round.
+    owner: Option<Owner>,
+    /// Its place in `active`, unless it is parked.
+    position: Option<usize>,
     last_work: Instant,
     /// How long it is polled after that.
     budget: Duration,
@@ -33,10 +37,24 @@ struct Slot {
     recipient: Option<Recipient>,
 }
 
+struct Owner {
+    account: Arc<Account>,
+    /// The account's tenant at the last look, and its seat.
+    tenant: TenantId,
+    seat: Seat,
+}
+
 pub(crate) struct Schedule {
     slots: Slab<Slot>,
     /// The tasks that are not parked. The others cost a round nothing.
     active: Vec<usize>,
+    /// Those of them that have no owner.
+    common: Vec<usize>,
+    fair: Fair,
+    /// The task whose work ended the last round, until it is charged.
+    debtor: Option<usize>,
+    /// Up to when the time of this round has been charged.
+    charged_until: Instant,
     /// The parked tasks that want a turn at some time.
     alarms: BTreeSet<(Instant, usize)>,
     pub(crate) doorbell: Arc<Doorbell>,
@@ -47,8 +65,18 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     pub(crate) fn new(doorbell: Arc<Doorbell>, spin: Spin) -> Self {
-        let (active, woken) = Default::default();
-        Self { slots: Slab::new(), active, alarms: BTreeSet::new(), doorbell, woken, spin }
+        Self {
+            slots: Slab::new(),
+            active: Vec::new(),
+            common: Vec::new(),
+            fair: Fair::default(),
+            debtor: None,
+            charged_until: Instant::now(),
+            alarms: BTreeSet::new(),
+            doorbell,
+            woken: Vec::new(),
+            spin,
+        }
     }
 
     pub(crate) fn answer_doorbell(&mut self, now: Instant) {
@@ -61,10 +89,20 @@ impl Schedule {
         }
     }
 
-    pub(crate) fn insert(&mut self, task: Box<dyn Task>, now: Instant) -> usize {
+    pub(crate) fn insert(
+        &mut self,
+        task: Box<dyn Task>,
+        account: Option<Arc<Account>>,
+        now: Instant,
+    ) -> usize {
+        let owner = account.map(|account| {
+            let tenant = account.tenant();
+            Owner { seat: self.fair.join(tenant), tenant, account }
+        });
         let key = self.slots.insert(Slot {
             task: Some(task),
-            is_parked: true,
+            owner,
+            position: None,
             last_work: now,
             budget: self.spin.least,
             alarm: None,
@@ -84,8 +122,13 @@ impl Schedule {
     pub(crate) fn wake(&mut self, key: usize, now: Instant) -> &mut dyn Task {
         let slot = &mut self.slots[key];
         let task = slot.task.as_deref_mut().expect("a running task is not woken");
-        if std::mem::take(&mut slot.is_parked) {
+        if slot.position.is_none() {
+            slot.position = Some(self.active.len());
             self.active.push(key);
+            match &mut slot.owner {
+                Some(owner) => owner.enqueue(key, &mut self.fair),
+                None => self.common.push(key),
+            }
             let alarm = slot.alarm.take().inspect(|&alarm| _ = self.alarms.remove(&(alarm, key)));
             // Spinning would have saved an alarm nothing.
             if alarm.is_none_or(|alarm| now < alarm) {
@@ -134,24 +177,66 @@ impl Schedule {
         result
     }
 
-    /// Gives each active task one turn, and returns whether any had work.
+    /// Gives each common task a turn, and then tenants' tasks until one has work. Returns whether any
+    /// had. Call [`end_round`](Self::end_round) before the next.
     pub(crate) fn round(&mut self, now: Instant, reactor: &mut Reactor) -> bool {
+        self.charged_until = now;
         while let Some(&(_, key)) = self.alarms.first().filter(|(alarm, _)| *alarm <= now) {
             self.wake(key, now);
         }
         let (mut position, mut any) = (0, false);
-        while let Some(&key) = self.active.get(position) {
+        while let Some(&key) = self.common.get(position) {
             let worked = self.enter(key, now, reactor, |task, cx| task.turn(cx));
             any |= worked;
             if self.stays_active(key, worked, now, reactor) {
                 position += 1;
             } else {
-                self.active.swap_remove(position);
+                self.common.swap_remove(position);
+            }
+        }
+        self.fair.begin_round();
+        while let Some(key) = self.fair.next_task() {
+            let worked = self.enter(key, now, reactor, |task, cx| task.turn(cx));
+            if self.stays_active(key, worked, now, reactor)
+                && let Some(owner) = &mut self.slots[key].owner
+            {
+                owner.enqueue(key, &mut self.fair);
+                if worked {
+                    self.debtor = Some(key);
+                    return true;
+                }
             }
         }
         any
     }
 
+    /// Charges the last round's work. It has gone on until `now`, since the kernel does a part of it
+    /// when its calls are submitted.
+    #[inline]
+    pub(crate) fn end_round(&mut self, now: Instant) {
+        if let Some(owner) = self.debtor.take().and_then(|key| self.slots[key].owner.as_ref()) {
+            let time = now.saturating_duration_since(self.charged_until);
+            owner.account.add(time);
+            self.fair.end_round(time, owner.account.weight());
+        }
+    }
+
+    /// Charges `account` for the round so far, as far as nobody has been.
+    pub(crate) fn charge(&mut self, account: &Account, now: Instant) {
+        let time = now.saturating_duration_since(std::mem::replace(&mut self.charged_until, now));
+        account.add(time);
+        self.fair.charge(account.tenant(), time, account.weight());
+    }
+
+    fn deactivate(&mut self, key: usize) {
+        let position = self.slots[key].position.take().expect("only an active task has turns");
+        self.active.swap_remove(position);
+        if let Some(&moved) = self.active.get(position) {
+            self.slots[moved].position = Some(position);
+        }
+    }
+
+    #[inline]
     fn stays_active(
         &mut self,
         key: usize,
@@ -164,7 +249,8 @@ impl Schedule {
             && let Some(task) = slot.task.take_if(|task| task.wind_down())
             && let Some(recipient) = slot.recipient.take()
         {
-            self.slots.remove(key);
+            self.deactivate(key);
+            self.slots.remove(key).owner.inspect(|owner| self.fair.leave(owner.seat));
             reactor.unwatch(key, None);
             recipient(task);
             return false;
@@ -175,13 +261,27 @@ impl Schedule {
             && let Some(task) = &mut slot.task
         {
             if task.park() {
-                (slot.is_parked, slot.alarm) = (true, task.alarm());
+                slot.alarm = task.alarm();
                 self.alarms.extend(slot.alarm.map(|alarm| (alarm, key)));
+                self.deactivate(key);
                 return false;
             }
             task.unpark();
             slot.last_work = now;
         }
         true
+    }
+}
+
+impl Owner {
+    /// Has the task wait for a turn, with the tenant that its account has by now.
+    #[inline]
+    fn enqueue(&mut self, key: usize, fair: &mut Fair) {
+        let tenant = self.account.tenant();
+        if tenant != self.tenant {
+            fair.leave(self.seat);
+            (self.tenant, self.seat) = (tenant, fair.join(tenant));
+        }
+        fair.enqueue(self.seat, key);
     }
 }

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use crate::reactor::Reactor;
 use crate::schedule::Schedule;
-use crate::{Call, Start, Transfer};
+use crate::{Account, Call, Start, Transfer};
 
 /// Work that lives on a poller. No method may block.
 pub trait Task: Any + Send {
@@ -91,6 +91,11 @@ impl Context<'_> {
     #[inline]
     pub fn submit(&mut self, transfer: Box<Transfer>, call: Call, start: Start) {
         self.reactor.submit(self.key, transfer, call, start);
+    }
+
+    /// For a task that has no account: puts its turn so far, or since the last charge, on this one.
+    pub fn charge(&mut self, account: &Account) {
+        self.schedule.charge(account, Instant::now());
     }
 
     /// Lets any thread cause a call of [`Task::woken`].

@@ -38,6 +38,7 @@ impl Worker {
             worker.reactor.exchange(idle_time);
             worker.reactor.make_way_for_helpers(is_idle);
             let last_round = std::mem::replace(&mut now, Instant::now());
+            worker.schedule.end_round(now);
             if !is_idle && idle_time == Some(Duration::ZERO) {
                 busy += (now - last_round).as_nanos() as u64;
                 busy_nanos.store(busy, Relaxed);

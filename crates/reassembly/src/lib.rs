@@ -19,6 +19,6 @@ pub use coalesce::{Coalescer, Verdict};
 pub use forecast::{Forecast, Glimpse};
 pub use frame::{FrameSource, Pieces};
 pub use rules::Rules;
-pub use segment::{Uncuttable, segment};
+pub use segment::{Cutter, Uncuttable, segment};
 pub use sink::{Merged, Sink};
 pub use spool::Spool;

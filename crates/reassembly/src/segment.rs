@@ -1,5 +1,7 @@
 //! Cuts a large TCP or UDP frame into segments, for a receiver that cannot take it whole.
 
+use std::ops::Range;
+
 use gangway_packet::checksum::{finish_checksum, sum};
 use gangway_packet::fields::{ipv4, read_u16, tcp, write_u16};
 use gangway_packet::{Checksum, Gso, GsoKind, IpVersion, Layout, Packet};
@@ -23,25 +25,55 @@ pub fn segment(
     gso: Gso,
     mut emit: impl FnMut(&[u8]),
 ) -> Result<(), Uncuttable> {
-    let layout = match (Packet::parse_declared_ip(frame), gso.kind) {
-        (Packet::Tcp(layout), GsoKind::Tcp(_)) | (Packet::Udp(layout), GsoKind::Udp) => layout,
-        _ => return Err(Uncuttable),
-    };
-    let (header_len, transport, size) =
-        (layout.payload, layout.ip.transport, usize::from(gso.size.get()));
-    let payload_len = frame.len() - header_len;
-    if transport > u16::MAX.into()
-        || header_len * payload_len.div_ceil(size) > MAX_REPEATED_LEN
-        || header_len + size.min(payload_len) - layout.ip.start > u16::MAX.into()
-    {
-        return Err(Uncuttable);
+    let mut cutter = Cutter::new(frame, checksum, gso)?;
+    while let Some(range) = cutter.next(frame) {
+        emit(&frame[range]);
     }
-    let address_sum = address_sum(frame, layout, checksum).ok_or(Uncuttable)?;
-    let tcp_fields =
-        (gso.kind != GsoKind::Udp).then(|| (layout.sequence(frame), layout.flags(frame)));
+    Ok(())
+}
 
-    for offset in (0..payload_len.max(1)).step_by(size) {
+/// Cuts one frame up in place, a segment at a time.
+pub struct Cutter {
+    layout: Layout,
+    size: usize,
+    address_sum: u16,
+    /// The sequence number and the flags.
+    tcp_fields: Option<(u32, u8)>,
+    /// Where the next segment's payload starts in that of the frame. `None` after the last.
+    offset: Option<usize>,
+}
+
+impl Cutter {
+    /// # Errors
+    ///
+    /// As for [`segment`].
+    pub fn new(frame: &[u8], checksum: Checksum, gso: Gso) -> Result<Self, Uncuttable> {
+        let layout = match (Packet::parse_declared_ip(frame), gso.kind) {
+            (Packet::Tcp(layout), GsoKind::Tcp(_)) | (Packet::Udp(layout), GsoKind::Udp) => layout,
+            _ => return Err(Uncuttable),
+        };
+        let (header_len, size) = (layout.payload, usize::from(gso.size.get()));
+        let payload_len = frame.len() - header_len;
+        if layout.ip.transport > u16::MAX.into()
+            || header_len * payload_len.div_ceil(size) > MAX_REPEATED_LEN
+            || header_len + size.min(payload_len) - layout.ip.start > u16::MAX.into()
+        {
+            return Err(Uncuttable);
+        }
+        let address_sum = address_sum(frame, layout, checksum).ok_or(Uncuttable)?;
+        let tcp_fields =
+            (gso.kind != GsoKind::Udp).then(|| (layout.sequence(frame), layout.flags(frame)));
+        Ok(Self { layout, size, address_sum, tcp_fields, offset: Some(0) })
+    }
+
+    /// Makes the next segment within `frame`, which nothing else may have changed, and returns where.
+    #[inline]
+    pub fn next(&mut self, frame: &mut [u8]) -> Option<Range<usize>> {
+        let Self { layout, size, address_sum, tcp_fields, .. } = *self;
+        let (offset, header_len, transport) = (self.offset?, layout.payload, layout.ip.transport);
+        let payload_len = frame.len() - header_len;
         let end = payload_len.min(offset + size);
+        self.offset = (end < payload_len).then_some(end);
         if offset > 0 {
             // The headers slide up to their payload, over bytes that have been emitted.
             frame.copy_within(offset - size..offset - size + header_len, offset);
@@ -61,9 +93,8 @@ pub fn segment(
         let transport_len = (segment.len() - transport) as u16;
         layout.fit_headers(segment, segment.len(), sum(address_sum, &transport_len.to_be_bytes()));
         finish_checksum(segment, transport as u16, layout.checksum_offset() as u16);
-        emit(segment);
+        Some(offset..header_len + end)
     }
-    Ok(())
 }
 
 /// The sum of the pseudo-header without its length.

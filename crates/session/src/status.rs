@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use gangway_poll::Account;
 use tracing::{info, warn};
 
 use crate::{ConfigNotice, Counter, MaxDelay, Trouble};
@@ -20,6 +21,8 @@ pub struct DeviceStatus {
     pub(crate) kicks: Counter,
     pub(crate) interrupts: Counter,
     pub(crate) ring_errors: Counter,
+    #[serde(skip)]
+    pub account: Arc<Account>,
     #[serde(skip)]
     pub config_notice: ConfigNotice,
     #[serde(skip)]
@@ -40,6 +43,7 @@ impl DeviceStatus {
             kicks: Counter::default(),
             interrupts: Counter::default(),
             ring_errors: Counter::default(),
+            account: Arc::default(),
             config_notice: ConfigNotice::default(),
             interrupt_delay: MaxDelay::default(),
             troubles: Mutex::default(),

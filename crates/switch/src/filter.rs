@@ -1,23 +1,11 @@
 //! What a port may send, as far as the port and the frame alone decide that.
 
 use gangway_packet::ethernet::{LOCAL_ETHER_TYPE, Tags};
-use gangway_packet::{Checksum, MacAddress};
+use gangway_packet::{Checksum, MacAddress, Offload};
 
 use crate::mac_table::Station;
 use crate::port::Port;
-
-/// Why a frame is not forwarded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// No station could have sent it, it is a PAUSE frame, or its offloads would change its link header.
-    Malformed,
-    /// It is for the daemon itself.
-    Local,
-    /// It has a tag, and comes from an access port.
-    Tagged,
-    /// Its source address is not the port's to use.
-    Spoofed,
-}
+use crate::refusal::Refusal;
 
 /// The link header of a frame that has passed the filter.
 pub(crate) struct Checked {
@@ -27,7 +15,7 @@ pub(crate) struct Checked {
 }
 
 #[inline]
-pub(crate) fn check(from: &Port, head: &[u8], checksum: Checksum) -> Result<Checked, Refusal> {
+pub(crate) fn check(from: &Port, head: &[u8], offload: &Offload) -> Result<Checked, Refusal> {
     let (Some(tags), &[destination, source, ..]) = (Tags::parse(head), head.as_chunks().0) else {
         return Err(Refusal::Malformed);
     };
@@ -36,7 +24,8 @@ pub(crate) fn check(from: &Port, head: &[u8], checksum: Checksum) -> Result<Chec
         return Err(Refusal::Malformed);
     }
     // Whoever finishes the offloads writes from `start` on, after we have checked the frame.
-    if matches!(checksum, Checksum::Partial { start, .. } if usize::from(start) < tags.len) {
+    if matches!(offload.checksum, Checksum::Partial { start, .. } if usize::from(start) < tags.len)
+    {
         return Err(Refusal::Malformed);
     }
     if tags.ether_type == LOCAL_ETHER_TYPE {
@@ -45,8 +34,14 @@ pub(crate) fn check(from: &Port, head: &[u8], checksum: Checksum) -> Result<Chec
     if tags.any && from.vlan.is_some() {
         return Err(Refusal::Tagged);
     }
-    if from.fixed_address().is_some_and(|own| own != source) {
+    if from.fixed_addresses().is_some_and(|own| !own.contains(&source)) {
         return Err(Refusal::Spoofed);
+    }
+    if destination.is_link_control() && !from.may_send_link_local {
+        return Err(Refusal::LinkLocal);
+    }
+    if let Some(filter) = &from.ip_filter {
+        filter.check(head, &tags, [destination, source], offload)?;
     }
     let vlan = from.vlan.unwrap_or(tags.vlan);
     Ok(Checked {

@@ -10,15 +10,18 @@
 //! ```
 
 mod filter;
+mod ip;
 mod mac_table;
 mod port;
+mod refusal;
 mod route;
 mod switch;
 #[cfg(test)]
 mod tests;
 
-pub use filter::Refusal;
+pub use ip::{IpFilter, Prefix};
 pub use mac_table::Station;
 pub use port::{Addresses, Port};
+pub use refusal::Refusal;
 pub use route::{Exit, Route, Tagging};
 pub use switch::Switch;

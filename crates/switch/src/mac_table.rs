@@ -39,20 +39,35 @@ struct Quota {
 
 #[derive(Default)]
 pub(crate) struct MacTable {
-    /// These hold in every VLAN.
-    fixed: HashMap<MacAddress, usize>,
+    /// These hold in every VLAN. Each has the ports that may use it, and is behind the first.
+    fixed: HashMap<MacAddress, Vec<usize>>,
     learned: HashMap<Station, Entry>,
     quotas: HashMap<usize, Quota>,
 }
 
 impl MacTable {
     pub(crate) fn fix(&mut self, port: usize, address: MacAddress) {
-        self.fixed.insert(address, port);
+        let ports = self.fixed.entry(address).or_default();
+        if !ports.contains(&port) {
+            ports.push(port);
+        }
     }
 
-    /// The address is then like any other.
-    pub(crate) fn unfix(&mut self, address: MacAddress) {
-        self.fixed.remove(&address);
+    /// An address that no port has any more is like any other.
+    pub(crate) fn unfix(&mut self, port: usize, address: MacAddress) {
+        if let Some(ports) = self.fixed.get_mut(&address) {
+            ports.retain(|&other| other != port);
+            if ports.is_empty() {
+                self.fixed.remove(&address);
+            }
+        }
+    }
+
+    /// Notes that a port has used an address that it shares. Returns whether that has moved it.
+    pub(crate) fn follow(&mut self, address: MacAddress, port: usize) -> bool {
+        let Some(ports) = self.fixed.get_mut(&address) else { return false };
+        let position = ports.iter().position(|&other| other == port).filter(|&at| at > 0);
+        position.inspect(|&position| ports.swap(0, position)).is_some()
     }
 
     /// Lets a port learn `count` addresses, each for `age` after its last frame.
@@ -62,7 +77,7 @@ impl MacTable {
 
     #[inline]
     pub(crate) fn find(&self, station: Station, now: Instant) -> Option<usize> {
-        self.fixed.get(&station.address).copied().or_else(|| {
+        self.fixed.get(&station.address).map(|ports| ports[0]).or_else(|| {
             self.learned
                 .get(&station)
                 .filter(|entry| now < entry.expires_at)
@@ -104,12 +119,9 @@ impl MacTable {
         Sighting::News
     }
 
-    pub(crate) fn remove(&mut self, port: usize, fixed: Option<MacAddress>) {
-        self.forget(port);
+    /// The port must have forgotten what it has learned.
+    pub(crate) fn disallow(&mut self, port: usize) {
         self.quotas.remove(&port);
-        if let Some(address) = fixed.filter(|address| self.fixed.get(address) == Some(&port)) {
-            self.unfix(address);
-        }
     }
 
     /// Drops what `port` has learned.

@@ -12,7 +12,7 @@ pub(crate) enum Reach {
 }
 
 /// The way of one frame. [`Switch::next_exit`](crate::Switch::next_exit) goes through its ports.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Route {
     /// The frame has changed the address table, and the other copies of the switch should
     /// [`learn`](crate::Switch::learn) this too.
@@ -20,10 +20,12 @@ pub struct Route {
     pub is_tagged: bool,
     pub(crate) from: usize,
     pub(crate) is_from_access_port: bool,
+    pub(crate) is_from_isolated_port: bool,
     pub(crate) vlan: u16,
     pub(crate) reach: Reach,
-    /// How many ports have been considered.
+    /// How many ports have been considered, and the number after that of the last.
     pub(crate) position: usize,
+    pub(crate) next_number: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,12 +43,23 @@ pub enum Tagging {
 }
 
 impl Route {
+    /// Whether it may have more than one exit.
+    #[inline]
+    pub fn is_flood(&self) -> bool {
+        !matches!(self.reach, Reach::One(_))
+    }
+
     /// `None` if the frame does not leave at `to`.
     #[inline]
     pub(crate) fn exit_at(&self, to: &Port) -> Option<Exit> {
         // A tenant with a fixed address has no use for frames to others, and should not see them.
-        let is_stray = matches!(self.reach, Reach::Unknown) && to.fixed_address().is_some();
-        if to.number == self.from || is_stray || to.vlan.is_some_and(|own| own != self.vlan) {
+        let is_stray = matches!(self.reach, Reach::Unknown) && to.fixed_addresses().is_some();
+        let is_cut_off = self.is_from_isolated_port && to.is_isolated;
+        if to.number == self.from
+            || is_stray
+            || is_cut_off
+            || to.vlan.is_some_and(|own| own != self.vlan)
+        {
             return None;
         }
         let tagging = match (self.is_from_access_port, to.vlan) {

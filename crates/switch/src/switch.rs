@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use gangway_packet::Checksum;
+use gangway_packet::Offload;
 
-use crate::filter::{self, Checked, Refusal};
+use crate::filter::{self, Checked};
 use crate::mac_table::{MacTable, Sighting, Station};
 use crate::port::{Addresses, Port};
+use crate::refusal::Refusal;
 use crate::route::{Exit, Reach, Route};
 
 #[derive(Default)]
@@ -18,32 +19,44 @@ pub struct Switch {
 
 impl Switch {
     pub fn add(&mut self, port: Port) {
-        let position = self.ports.partition_point(|other| other.number < port.number);
-        self.ports.insert(position, port);
         match port.addresses {
-            Addresses::Fixed(address) => self.macs.fix(port.number, address),
+            Addresses::Fixed(_) => self.claim_addresses(&port),
             Addresses::Learned { most, age } => self.macs.allow(port.number, most, age),
         }
+        let position = self.ports.partition_point(|other| other.number < port.number);
+        self.ports.insert(position, port);
     }
 
     pub fn remove(&mut self, number: usize) {
-        if let Ok(position) = self.ports.binary_search_by_key(&number, |port| port.number) {
+        if let Some(position) = self.position(number) {
             let port = self.ports.remove(position);
-            self.macs.remove(number, port.fixed_address());
+            self.release_addresses(&port);
+            self.macs.disallow(number);
+        }
+    }
+
+    /// Replaces the port with that number. It keeps its addresses, unless those or its VLAN change.
+    pub fn change(&mut self, port: Port) {
+        match self.position(port.number).map(|position| &mut self.ports[position]) {
+            Some(old) if old.addresses == port.addresses && old.vlan == port.vlan => *old = port,
+            _ => {
+                self.remove(port.number);
+                self.add(port);
+            }
         }
     }
 
     /// The port's guest runs elsewhere, so its addresses may turn up behind any port.
     pub fn release_addresses(&mut self, port: &Port) {
-        match port.fixed_address() {
-            Some(address) => self.macs.unfix(address),
+        match port.fixed_addresses() {
+            Some(all) => all.iter().for_each(|&address| self.macs.unfix(port.number, address)),
             None => self.forget(port),
         }
     }
 
     /// Undoes [`release_addresses`](Self::release_addresses).
     pub fn claim_addresses(&mut self, port: &Port) {
-        if let Some(address) = port.fixed_address() {
+        for &address in port.fixed_addresses().unwrap_or_default() {
             self.macs.fix(port.number, address);
         }
     }
@@ -55,7 +68,9 @@ impl Switch {
 
     /// Takes over the [news](Route::news) of another copy of this switch.
     pub fn learn(&mut self, station: Station, port: usize, now: Instant) {
-        self.macs.learn(station, port, now);
+        if !self.macs.follow(station.address, port) {
+            self.macs.learn(station, port, now);
+        }
     }
 
     /// Decides on a frame that has come in at `from`, and learns its source address.
@@ -68,12 +83,14 @@ impl Switch {
         &mut self,
         from: &Port,
         head: &[u8],
-        checksum: Checksum,
+        offload: &Offload,
         now: Instant,
     ) -> Result<Route, Refusal> {
-        let Checked { source, destination, is_tagged } = filter::check(from, head, checksum)?;
-        let news = match from.addresses {
-            Addresses::Fixed(_) => None,
+        let Checked { source, destination, is_tagged } = filter::check(from, head, offload)?;
+        let news = match &from.addresses {
+            // The first is the port's alone.
+            Addresses::Fixed(own) if own.first() == Some(&source.address) => None,
+            Addresses::Fixed(_) => self.macs.follow(source.address, from.number).then_some(source),
             Addresses::Learned { .. } => match self.macs.learn(source, from.number, now) {
                 Sighting::Forbidden => return Err(Refusal::Spoofed),
                 Sighting::Familiar => None,
@@ -84,14 +101,24 @@ impl Switch {
             true => Reach::All,
             false => self.macs.find(destination, now).map_or(Reach::Unknown, Reach::One),
         };
+        // One with news is dropped at its exit instead, so that the news gets out.
+        if let (true, Reach::One(to)) = (from.is_isolated, reach)
+            && to != from.number
+            && self.port(to).is_some_and(|to| to.is_isolated)
+            && news.is_none()
+        {
+            return Err(Refusal::Isolated);
+        }
         Ok(Route {
             news,
             is_tagged,
             from: from.number,
             is_from_access_port: from.vlan.is_some(),
+            is_from_isolated_port: from.is_isolated,
             vlan: destination.vlan,
             reach,
             position: 0,
+            next_number: 0,
         })
     }
 
@@ -105,16 +132,27 @@ impl Switch {
                 Reach::One(number) => self.port(number)?,
                 Reach::Unknown | Reach::All => self.ports.get(route.position)?,
             };
-            route.position += 1;
+            (route.position, route.next_number) = (route.position + 1, candidate.number + 1);
             if let Some(exit) = route.exit_at(candidate) {
                 return Some(exit);
             }
         }
     }
 
+    /// Call it before going on with a flood, if ports may have come or gone.
+    pub fn resume(&self, route: &mut Route) {
+        if route.is_flood() {
+            route.position = self.ports.partition_point(|port| port.number < route.next_number);
+        }
+    }
+
     #[inline]
     fn port(&self, number: usize) -> Option<&Port> {
-        let position = self.ports.binary_search_by_key(&number, |port| port.number).ok()?;
-        Some(&self.ports[position])
+        Some(&self.ports[self.position(number)?])
+    }
+
+    #[inline]
+    fn position(&self, number: usize) -> Option<usize> {
+        self.ports.binary_search_by_key(&number, |port| port.number).ok()
     }
 }

@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use gangway_packet::{Checksum, MacAddress};
+use gangway_packet::{MacAddress, Offload};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -20,12 +20,25 @@ fn frame(from: u8, to: u8, vlan: Option<u16>) -> Vec<u8> {
 }
 
 fn learning(number: usize) -> Port {
-    Port { number, vlan: None, addresses: Addresses::Learned { most: 4, age: AGE } }
+    let addresses = Addresses::Learned { most: 4, age: AGE };
+    Port {
+        number,
+        vlan: None,
+        addresses,
+        ip_filter: None,
+        is_isolated: false,
+        may_send_link_local: true,
+    }
 }
 
 /// Its address is that of the station with its number.
 fn fixed(number: usize) -> Port {
-    Port { addresses: Addresses::Fixed(MacAddress::new(mac(number as u8))), ..learning(number) }
+    with_stations(number, &[number as u8])
+}
+
+fn with_stations(number: usize, stations: &[u8]) -> Port {
+    let addresses = stations.iter().map(|&station| MacAddress::new(mac(station))).collect();
+    Port { addresses: Addresses::Fixed(addresses), ..learning(number) }
 }
 
 struct Lab {
@@ -38,13 +51,13 @@ impl Lab {
     /// The ports are numbered from 0, and join in reverse.
     fn new(ports: &[Port]) -> Self {
         let mut switch = Switch::default();
-        ports.iter().rev().for_each(|&port| switch.add(port));
+        ports.iter().rev().for_each(|port| switch.add(port.clone()));
         Self { switch, ports: ports.to_vec(), now: Instant::now() }
     }
 
     fn exits(&mut self, from: usize, frame: &[u8]) -> Result<Vec<Exit>, Refusal> {
         let mut route =
-            self.switch.route(&self.ports[from], frame, Checksum::Unverified, self.now)?;
+            self.switch.route(&self.ports[from], frame, &Offload::default(), self.now)?;
         Ok(std::iter::from_fn(|| self.switch.next_exit(&mut route)).collect())
     }
 
@@ -109,11 +122,71 @@ fn another_copy_of_the_switch_follows_the_news() {
     let ports = [learning(0), learning(1), learning(2)];
     let (mut here, mut there) = (Lab::new(&ports), Lab::new(&ports));
     let mut news = || {
-        here.switch.route(&ports[1], &frame(11, 10, None), Checksum::Valid, here.now).unwrap().news
+        here.switch
+            .route(&ports[1], &frame(11, 10, None), &Offload::default(), here.now)
+            .unwrap()
+            .news
     };
     there.switch.learn(news().unwrap(), 1, there.now);
     assert_eq!(news(), None);
     assert_eq!(there.takers(0, &frame(10, 11, None)), [1]);
+}
+
+#[test]
+fn a_shared_address_follows_its_last_sender_among_those_that_have_it() {
+    let ports = [learning(0), with_stations(1, &[1, 9]), with_stations(2, &[2, 9]), fixed(3)];
+    let (mut lab, mut copy) = (Lab::new(&ports), Lab::new(&ports));
+    for master in [1, 2, 1] {
+        let sent = frame(9, EVERYONE, None);
+        let route = lab.switch.route(&ports[master], &sent, &Offload::default(), lab.now).unwrap();
+        copy.switch.learn(route.news.unwrap(), master, copy.now);
+        assert_eq!(
+            [&mut lab, &mut copy].map(|lab| lab.takers(0, &frame(10, 9, None))),
+            [[master]; 2]
+        );
+    }
+    assert_eq!(
+        [0, 3].map(|from| lab.exits(from, &frame(9, 0, None))),
+        [const { Err(Refusal::Spoofed) }; 2]
+    );
+    lab.switch.remove(1);
+    assert_eq!(lab.takers(0, &frame(10, 9, None)), [2]);
+}
+
+#[test]
+fn isolated_ports_reach_only_those_that_are_not() {
+    let isolated = |number| Port { is_isolated: true, ..fixed(number) };
+    let mut lab = Lab::new(&[learning(0), isolated(1), isolated(2)]);
+    assert_eq!(lab.takers(1, &frame(1, EVERYONE, None)), [0]);
+    assert_eq!(lab.exits(1, &frame(1, 2, None)), Err(Refusal::Isolated));
+    assert_eq!(lab.takers(0, &frame(10, EVERYONE, None)), [1, 2]);
+}
+
+#[test]
+fn only_a_port_that_may_sends_to_the_links_own_protocols() {
+    let mut lab = Lab::new(&[learning(0), Port { may_send_link_local: false, ..fixed(1) }]);
+    let to = |last: u8, from| [&[1, 0x80, 0xc2, 0, 0, last], &frame(from, 0, None)[6..]].concat();
+    assert_eq!(
+        [0, 0x0f].map(|last| lab.exits(1, &to(last, 1))),
+        [const { Err(Refusal::LinkLocal) }; 2]
+    );
+    assert_eq!([lab.takers(1, &to(0x10, 1)), lab.takers(0, &to(0, 10))], [[0], [1]]);
+}
+
+#[test]
+fn a_flood_that_is_taken_up_again_reaches_each_port_once() {
+    let mut lab = Lab::new(&[0, 1, 2, 3, 4].map(learning));
+    let sent = frame(10, EVERYONE, None);
+    let mut route = lab.switch.route(&lab.ports[4], &sent, &Offload::default(), lab.now).unwrap();
+    let mut next = |switch: &Switch| {
+        switch.resume(&mut route);
+        switch.next_exit(&mut route).map(|exit| exit.port)
+    };
+    assert_eq!([next(&lab.switch), next(&lab.switch)], [Some(0), Some(1)]);
+    lab.switch.remove(0);
+    assert_eq!(next(&lab.switch), Some(2));
+    lab.switch.add(learning(0));
+    assert_eq!([next(&lab.switch), next(&lab.switch)], [Some(3), None]);
 }
 
 proptest! {
@@ -135,12 +208,12 @@ proptest! {
             let from = from % ports.len();
             let owner = |station: u8| kinds.get(usize::from(station)).filter(|kind| kind.0).map(|_| usize::from(station));
             for exit in lab.exits(from, &frame(source, destination, tag)).unwrap_or_default() {
-                let to = ports[exit.port];
+                let to = &ports[exit.port];
                 prop_assert_ne!(exit.port, from);
                 prop_assert!(to.vlan.is_none() || to.vlan == ports[from].vlan.or(tag));
                 prop_assert!(owner(source).is_none_or(|owner| owner == from));
                 prop_assert!(owner(destination).is_none_or(|owner| owner == exit.port));
-                prop_assert!(to.fixed_address().is_none() || [EVERYONE, exit.port as u8].contains(&destination));
+                prop_assert!(to.fixed_addresses().is_none() || [EVERYONE, exit.port as u8].contains(&destination));
             }
         }
     }

@@ -5,6 +5,7 @@
 mod boot_disk;
 mod daemon;
 mod disk_load;
+pub mod forgeries;
 pub mod frames;
 mod guest;
 mod libblkio;

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::table::table;
 use super::{Question, items, text};
-use crate::config::{Keys, Kind, anchor_paths};
+use crate::config::{Changes, Keys, Kind, Values, anchor_paths, is_repeatable, spell_keys};
 use crate::control::Request;
 
 pub fn list(question: &Question) -> anyhow::Result<()> {
@@ -29,10 +29,7 @@ pub fn list(question: &Question) -> anyhow::Result<()> {
 
 /// As a flag would have it.
 fn spec(device: &Value) -> String {
-    let keys = device["keys"].as_object().into_iter().flatten();
-    keys.map(|(key, value)| format!("{key}={}", text(value).replace(',', ",,")))
-        .collect::<Vec<_>>()
-        .join(",")
+    spell_keys(&serde_json::from_value(device["keys"].clone()).unwrap_or_default())
 }
 
 pub fn add(question: &Question, kind: Kind, mut keys: Keys) -> anyhow::Result<()> {
@@ -60,8 +57,14 @@ pub fn set(
     changes: Vec<Keys>,
     unset: Vec<String>,
 ) -> anyhow::Result<()> {
-    let changes = changes.into_iter().flatten().map(|(key, value)| (key, Some(value)));
-    let keys = changes.chain(unset.into_iter().map(|key| (key, None))).collect();
+    let mut keys = Changes::new();
+    for (key, Values(mut values)) in changes.into_iter().flatten() {
+        if let Some(Some(Values(earlier))) = keys.remove(&key).filter(|_| is_repeatable(&key)) {
+            values.splice(..0, earlier);
+        }
+        keys.insert(key, Some(Values(values)));
+    }
+    keys.extend(unset.into_iter().map(|key| (key, None)));
     let news = |device: &Value| format!("{} now has {}\n", text(&device["name"]), spec(device));
     question.ask(&Request::Set { name, keys }, news).map(drop)
 }

@@ -2,20 +2,33 @@
 
 use serde_json::Value;
 
-use super::table::{join, table};
+use super::table::{join, table, time};
 use super::{Question, items, text};
 use crate::control::Request;
 
 const COMMON_COLUMNS: [&str; 5] = ["name", "kind", "connected", "kicks", "interrupts"];
-const BLK_COLUMNS: [&str; 6] =
-    ["reads", "read_bytes", "writes", "written_bytes", "flushes", "errors"];
-const NET_COLUMNS: [&str; 6] =
-    ["tx_frames", "tx_bytes", "rx_frames", "rx_bytes", "merged_segments", "dropped"];
+const BLK_COLUMNS: &[&str] = &[
+    "reads",
+    "read_bytes",
+    "writes",
+    "written_bytes",
+    "flushes",
+    "errors",
+    "throttled",
+    "p50",
+    "p99",
+];
+const NET_COLUMNS: &[&str] =
+    &["tx_frames", "tx_bytes", "rx_frames", "rx_bytes", "merged_segments", "dropped", "throttled"];
 
 pub fn run(question: &Question) -> anyhow::Result<()> {
-    let tables = |report: &Value| {
-        join([(true, BLK_COLUMNS), (false, NET_COLUMNS)].map(|(is_disk, own_columns)| {
-            let columns = [&COMMON_COLUMNS[..], &own_columns].concat();
+    question.ask(&Request::Stats, render).map(drop)
+}
+
+fn render(report: &Value) -> String {
+    let [disks, ports] =
+        [(true, BLK_COLUMNS), (false, NET_COLUMNS)].map(|(is_disk, own_columns)| {
+            let columns = [&COMMON_COLUMNS, own_columns].concat();
             let devices =
                 items(report, "devices").filter(|device| (device["kind"] == "blk") == is_disk);
             table(
@@ -23,9 +36,19 @@ pub fn run(question: &Question) -> anyhow::Result<()> {
                 3,
                 devices.map(|device| columns.iter().map(|column| cell(device, column)).collect()),
             )
-        }))
-    };
-    question.ask(&Request::Stats, tables).map(drop)
+        });
+    let drops = items(report, "devices").flat_map(|port| {
+        let causes = drop_causes(port).filter(|cause| count(port, cause) > 0);
+        causes.map(|cause| vec![cell(port, "name"), cause.into(), cell(port, cause)])
+    });
+    let tenants = items(report, "tenants")
+        .map(|it| vec![cell(it, "name"), cell(it, "weight"), time(it["poller_nanos"].as_f64())]);
+    join([
+        disks,
+        ports,
+        table(&["port", "cause", "dropped"], 2, drops),
+        table(&["tenant", "weight", "poller time"], 1, tenants),
+    ])
 }
 
 fn cell(device: &Value, column: &str) -> String {
@@ -36,13 +59,22 @@ fn cell(device: &Value, column: &str) -> String {
             "failed" => "failed".into(),
             _ => "no".into(),
         },
+        "throttled" => time(device["throttled_nanos"].as_f64().filter(|&nanos| nanos > 0.0)),
+        "p50" | "p99" => time(device[format!("latency_{column}_nanos")].as_f64()),
         _ => count(device, column).to_string(),
     }
 }
 
+/// The fields that count a port's drops.
+pub(super) fn drop_causes(port: &Value) -> impl Iterator<Item = &str> {
+    let fields = port.as_object().into_iter().flat_map(|fields| fields.keys());
+    fields.map(String::as_str).filter(|name| name.contains("_dropped_"))
+}
+
 /// `dropped` stands for all causes together.
 pub(super) fn count(device: &Value, field: &str) -> u64 {
-    let is_wanted = |name: &str| name == field || field == "dropped" && name.contains("_dropped_");
-    let fields = device.as_object().into_iter().flatten().filter(|(name, _)| is_wanted(name));
-    fields.filter_map(|(_, count)| count.as_u64()).sum()
+    match field {
+        "dropped" => drop_causes(device).map(|cause| count(device, cause)).sum(),
+        _ => device[field].as_u64().unwrap_or(0),
+    }
 }

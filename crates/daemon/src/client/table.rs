@@ -1,4 +1,4 @@
-//! Lines up columns of text.
+//! Lines up columns of text and numbers.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -30,4 +30,18 @@ pub(super) fn table(
 /// With a blank line between those that have rows.
 pub(super) fn join(tables: impl IntoIterator<Item = String>) -> String {
     tables.into_iter().filter(|table| !table.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+/// Each unit is a thousand of the one before.
+pub(super) fn scaled(mut value: f64, units: &[&str]) -> String {
+    let mut step = 0;
+    while value >= 999.5 && step + 1 < units.len() {
+        (value, step) = (value / 1000.0, step + 1);
+    }
+    let decimals = usize::from(step > 0 && value < 9.95);
+    format!("{value:.decimals$}{}", units[step])
+}
+
+pub(super) fn time(nanos: Option<f64>) -> String {
+    nanos.map_or("-".into(), |nanos| scaled(nanos, &["ns", "us", "ms", "s"]))
 }

@@ -47,7 +47,8 @@ enum Claim {
 /// A claim, with the key that makes it and what to say if it is taken.
 struct Want {
     claim: Claim,
-    may_share: bool,
+    /// Those who name the same circle may share it.
+    circle: Option<String>,
     key: &'static str,
     complaint: String,
 }
@@ -61,8 +62,8 @@ pub struct Clash {
 /// What devices have taken. The caller gives each a number.
 #[derive(Clone)]
 pub struct Claims {
-    /// Each with whether it is shared.
-    holders: HashMap<Claim, (bool, BTreeSet<usize>)>,
+    /// Each with the circle that shares it.
+    holders: HashMap<Claim, (Option<String>, BTreeSet<usize>)>,
     by_holder: HashMap<usize, Vec<Claim>>,
 }
 
@@ -73,7 +74,7 @@ impl Claims {
     /// It looks at the control socket's directory.
     pub fn new(settings: &Settings) -> Self {
         let claim = |path: &PathBuf| {
-            (Claim::Socket(real_path(path).unwrap_or(path.clone())), (false, [Self::DAEMON].into()))
+            (Claim::Socket(real_path(path).unwrap_or(path.clone())), (None, [Self::DAEMON].into()))
         };
         Self { holders: settings.control.iter().map(claim).collect(), by_holder: HashMap::new() }
     }
@@ -105,17 +106,17 @@ impl Claims {
         whereabouts: &Whereabouts,
     ) -> Result<(), Clash> {
         let wants = wants(device, whereabouts);
-        for Want { claim, may_share, key, complaint } in &wants {
-            if let Some((is_shared, holders)) = self.holders.get(claim)
-                && !(*is_shared && *may_share)
+        for Want { claim, circle, key, complaint } in &wants {
+            if let Some((sharers, holders)) = self.holders.get(claim)
+                && (circle.is_none() || circle != sharers)
                 && let Some(&other) = holders.iter().find(|&&other| other != holder)
             {
                 return Err(Clash { holder: other, error: device.blame(key, complaint) });
             }
         }
         self.release(holder);
-        for Want { claim, may_share, .. } in wants {
-            self.holders.entry(claim.clone()).or_insert((may_share, [].into())).1.insert(holder);
+        for Want { claim, circle, .. } in wants {
+            self.holders.entry(claim.clone()).or_insert((circle, [].into())).1.insert(holder);
             self.by_holder.entry(holder).or_default().push(claim);
         }
         Ok(())
@@ -135,12 +136,12 @@ impl Claims {
 
 fn wants(device: &Device, whereabouts: &Whereabouts) -> Vec<Want> {
     let mut wants = Vec::new();
-    let mut want = |claim, may_share, key, complaint| {
-        wants.push(Want { claim, may_share, key, complaint });
+    let mut want = |claim, circle, key, complaint| {
+        wants.push(Want { claim, circle, key, complaint });
     };
     if let Some(path) = device.endpoint().map(|endpoint| &endpoint.socket) {
         let claim = Claim::Socket(whereabouts.socket.as_ref().unwrap_or(path).clone());
-        want(claim, false, "socket", format!("the socket {} is used twice", path.display()));
+        want(claim, None, "socket", format!("the socket {} is used twice", path.display()));
     }
     if let Some(((path, options), file)) = device.image().zip(whereabouts.image)
         && options.lock
@@ -148,19 +149,24 @@ fn wants(device: &Device, whereabouts: &Whereabouts) -> Vec<Want> {
     {
         let complaint = "is used twice; to share it, set readonly=on or lock=off";
         let complaint = format!("the image {} {complaint}", path.display());
-        want(Claim::Image(file), options.read_only, "path", complaint);
+        want(Claim::Image(file), options.read_only.then(String::new), "path", complaint);
     }
     match &device.spec {
         Spec::Blk(_) => {}
         Spec::Net(net) => {
-            if let (Some(mac), switch) = (net.port.mac, &net.port.switch) {
-                let complaint = format!("two ports of the switch {switch} have mac={mac}");
-                want(Claim::Address(mac, switch.clone()), false, "mac", complaint);
+            let switch = &net.port.switch;
+            for (position, &mac) in net.port.macs.iter().enumerate() {
+                let circle = (position > 0).then(|| device.tenant().to_owned());
+                let proviso = circle
+                    .as_ref()
+                    .map_or("", |_| ", and only a tenant's further ones can be shared");
+                let complaint = format!("two ports of the switch {switch} have mac={mac}{proviso}");
+                want(Claim::Address(mac, switch.clone()), circle, "mac", complaint);
             }
         }
         Spec::Uplink(uplink) => {
             let complaint = format!("the interface {} is used twice", uplink.interface);
-            want(Claim::Interface(uplink.interface.clone()), false, uplink.kind.key(), complaint);
+            want(Claim::Interface(uplink.interface.clone()), None, uplink.kind.key(), complaint);
         }
     }
     wants

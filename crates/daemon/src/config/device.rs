@@ -8,12 +8,19 @@ use anyhow::anyhow;
 use gangway_blk_backend::ImageOptions;
 use serde::{Deserialize, Serialize};
 
-use super::spec::{Fields, Keys, Mistake, group, parse_keys, user};
+use super::keys::{Changes, Keys, parse_keys};
+use super::share::Share;
+use super::spec::{Fields, Mistake, group, user};
 use super::{BlkSpec, EndpointSpec, NetSpec, StoreSpec, UplinkSpec};
 use crate::socket::Access;
 
 /// The keys that can change under a running guest.
-const LIVE_KEYS: [&str; 12] = [
+const LIVE_KEYS: [&str; 17] = [
+    "tenant",
+    "weight",
+    "ip",
+    "isolated",
+    "link-local",
     "interrupt-delay",
     "resumes",
     "iops",
@@ -73,17 +80,22 @@ pub struct Device {
     pub origin: Origin,
     pub keys: Keys,
     pub spec: Spec,
+    pub share: Share,
     pub(super) place: Option<Place>,
 }
 
 impl Device {
     pub fn new(kind: Kind, origin: Origin, keys: Keys) -> Result<Self, Mistake> {
-        let spec = Fields::read(keys.clone(), |fields| match kind {
-            Kind::Blk => BlkSpec::take(fields).map(Spec::Blk),
-            Kind::Net => NetSpec::take(fields).map(Spec::Net),
-            Kind::Uplink => UplinkSpec::take(fields).map(Spec::Uplink),
+        let (share, spec) = Fields::read(keys.clone(), |fields| {
+            let share = Share::take(fields)?;
+            let spec = match kind {
+                Kind::Blk => Spec::Blk(BlkSpec::take(fields)?),
+                Kind::Net => Spec::Net(NetSpec::take(fields)?),
+                Kind::Uplink => Spec::Uplink(UplinkSpec::take(fields)?),
+            };
+            Ok((share, spec))
         })?;
-        Ok(Self { kind, origin, keys, spec, place: None })
+        Ok(Self { kind, origin, keys, spec, share, place: None })
     }
 
     pub(super) fn parser(kind: Kind) -> impl Fn(&str) -> anyhow::Result<Self> + Clone {
@@ -101,6 +113,16 @@ impl Device {
             }
             Spec::Uplink(uplink) => &uplink.name,
         }
+    }
+
+    pub fn tenant(&self) -> &str {
+        self.share.tenant.as_deref().unwrap_or(self.name())
+    }
+
+    /// Takes over all that `other` was asked to be, but not where that was written.
+    pub fn adopt_keys(&mut self, other: &Self) {
+        (self.keys, self.spec, self.share) =
+            (other.keys.clone(), other.spec.clone(), other.share.clone());
     }
 
     pub fn endpoint(&self) -> Option<&EndpointSpec> {
@@ -145,8 +167,7 @@ impl Device {
         }
     }
 
-    /// A key without a value goes back to its default.
-    pub fn with_changes(&self, changes: BTreeMap<String, Option<String>>) -> anyhow::Result<Self> {
+    pub fn with_changes(&self, changes: Changes) -> anyhow::Result<Self> {
         let mut keys = self.keys.clone();
         for (key, value) in changes {
             if !LIVE_KEYS.contains(&key.as_str()) {
@@ -168,14 +189,5 @@ impl Device {
         let is_fixed = |(key, _): &(&String, _)| !LIVE_KEYS.contains(&key.as_str());
         self.kind == other.kind
             && self.keys.iter().filter(is_fixed).eq(other.keys.iter().filter(is_fixed))
-    }
-}
-
-/// Makes the paths among `keys` independent of where they were written.
-pub fn anchor_paths(keys: &mut Keys, directory: &Path) {
-    for (key, value) in keys {
-        if ["socket", "path", "control", "state"].contains(&key.as_str()) && !value.is_empty() {
-            *value = directory.join(&value).to_string_lossy().into_owned();
-        }
     }
 }

@@ -10,8 +10,9 @@ use clap::ValueEnum;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::device::{Place, anchor_paths};
-use super::spec::{Fields, Keys};
+use super::device::Place;
+use super::keys::{Keys, Values, anchor_paths, is_repeatable};
+use super::spec::Fields;
 use super::{Config, Device, Kind, Origin, Settings};
 
 /// Room for some 30,000 devices.
@@ -93,7 +94,7 @@ impl Source<'_> {
         let name = |key: &Spanned<_>| format!("{key}");
         let mut keys: Keys = table
             .iter()
-            .map(|(key, value)| (name(key), spell(key.get_ref(), value.get_ref())))
+            .map(|(key, value)| (name(key), values(key.get_ref(), value.get_ref())))
             .collect();
         anchor_paths(&mut keys, &self.directory);
         let lines_of_keys = table.keys().map(|key| (name(key), self.line(key.span()))).collect();
@@ -107,6 +108,15 @@ impl Source<'_> {
     fn blame(&self, span: Range<usize>, cause: &str) -> anyhow::Error {
         anyhow!("{}:{}: {cause}", self.path.display(), self.line(span))
     }
+}
+
+fn values(key: &str, value: &DeValue<'_>) -> Values {
+    Values(match value {
+        DeValue::Array(items) if is_repeatable(key) => {
+            items.iter().map(|it| spell(key, it.get_ref())).collect()
+        }
+        _ => vec![spell(key, value)],
+    })
 }
 
 /// A value as a flag would have it, or nothing if no key takes its type.

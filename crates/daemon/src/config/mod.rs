@@ -5,8 +5,10 @@ mod clashes;
 mod device;
 mod endpoint;
 mod file;
+mod keys;
 mod net;
 mod settings;
+mod share;
 mod spec;
 mod warnings;
 
@@ -14,12 +16,13 @@ use std::path::PathBuf;
 
 pub use blk::{BlkSpec, StoreSpec};
 pub use clashes::{Claims, Whereabouts};
-pub use device::{Device, Kind, Origin, Spec, anchor_paths};
+pub use device::{Device, Kind, Origin, Spec};
 pub use endpoint::{EndpointSpec, Mode};
 pub use file::read as read_file;
+pub use keys::{Changes, Keys, Values, anchor_paths, is_repeatable, parse_keys, spell_keys};
 pub use net::{NetSpec, UplinkKind, UplinkSpec};
 pub use settings::Settings;
-pub use spec::{CpuList, Keys, parse_keys, size};
+pub use spec::{CpuList, size};
 pub use warnings::warnings;
 
 #[derive(Clone, clap::Args)]

@@ -9,6 +9,9 @@ use super::spec::{Fields, bit_rate, count, duration_in, number_in, on_off};
 
 /// Each pair can make the daemon hold 2 MiB, and no VMM's default is more than one.
 const DEFAULT_QUEUE_PAIRS: u16 = 32;
+/// Each frame may be compared with all of these.
+const MAX_MACS: usize = 16;
+const MAX_IPS: usize = 64;
 const DEFAULT_SWITCH: &str = "default";
 const DEFAULT_MAX_MACS: usize = 4096;
 /// As IEEE 802.1Q recommends.
@@ -28,7 +31,12 @@ impl NetSpec {
         let queue_pairs = fields
             .take_with("queues", number_in(1..=MAX_VIRTQUEUES / 2))?
             .unwrap_or(DEFAULT_QUEUE_PAIRS);
-        let port = PortOptions { mac: fields.take("mac")?, ..take_port(fields)? };
+        let port = PortOptions {
+            macs: fields.take_up_to(MAX_MACS, "mac", str::parse)?,
+            ips: fields.take_up_to(MAX_IPS, "ip", str::parse)?,
+            link_local: fields.take_with("link-local", on_off)?,
+            ..take_port(fields)?
+        };
         let has_receive_offloads = fields.take_with("guest-offloads", on_off)?.unwrap_or(true);
         let mut rules = take_rules(fields)?;
         let max_hold =
@@ -70,7 +78,10 @@ fn take_port(fields: &mut Fields) -> Result<PortOptions, String> {
     Ok(PortOptions {
         switch: fields.take("switch")?.unwrap_or_else(|| DEFAULT_SWITCH.to_owned()),
         vlan: fields.take_with("vlan", number_in(1..=4094))?,
-        mac: None,
+        macs: Vec::new(),
+        ips: Vec::new(),
+        is_isolated: fields.take_with("isolated", on_off)?.unwrap_or(false),
+        link_local: None,
         max_macs: fields.take_with("max-macs", number_in(1..=65536))?.unwrap_or(DEFAULT_MAX_MACS),
         mac_age: fields
             .take_with("mac-age", duration_in(Duration::from_secs(1)..=DAY))?

@@ -1,6 +1,5 @@
-//! The syntax of a device's `key=value,...` spec, and of its values.
+//! Takes a device's keys apart, and reads their values.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
@@ -11,24 +10,7 @@ use std::time::Duration;
 use humantime::{format_duration, parse_duration};
 use nix::unistd::{Group, User};
 
-/// A device's keys, with their values as a flag has them.
-pub type Keys = BTreeMap<String, String>;
-
-/// As for QEMU, two commas stand for one in a value.
-pub fn parse_keys(spec: &str) -> Result<Keys, String> {
-    let mut keys = Keys::new();
-    // No argument can hold a NUL, so it can stand in for the escaped comma.
-    for field in spec.replace(",,", "\0").split(',').map(|field| field.replace('\0', ",")) {
-        let (key, value) = field
-            .split_once('=')
-            .filter(|(_, value)| !value.is_empty())
-            .ok_or_else(|| format!("expected key=value, not '{field}'"))?;
-        if keys.insert(key.to_owned(), value.to_owned()).is_some() {
-            return Err(format!("{key}= is given twice"));
-        }
-    }
-    Ok(keys)
-}
+use super::keys::{Keys, Values};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
@@ -64,19 +46,40 @@ impl Fields {
     pub fn take_with<T, E: Display>(
         &mut self,
         key: &'static str,
-        parse: impl FnOnce(&str) -> Result<T, E>,
+        parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<T>, String> {
+        Ok(self.take_up_to(1, key, parse)?.pop())
+    }
+
+    /// For a key that may be repeated.
+    pub fn take_up_to<T, E: Display>(
+        &mut self,
+        most: usize,
+        key: &'static str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<Vec<T>, String> {
         self.known.push(key);
-        let Some(value) = self.left.remove(key) else { return Ok(None) };
-        let outcome = if value.is_empty() {
-            Err(format!("{key} needs one value"))
-        } else if value.contains(char::is_control) {
-            // Values turn up in logs, terminals and metrics.
-            Err(format!("{key} has a control character"))
-        } else {
-            parse(&value).map_err(|cause| format!("{key}={value}: {cause}"))
+        let Some(Values(values)) = self.left.remove(key) else { return Ok(Vec::new()) };
+        let parse = |(position, value): (usize, &String)| {
+            if value.contains(char::is_control) {
+                // Values turn up in logs, terminals and metrics.
+                Err(format!("{key} has a control character"))
+            } else if values[..position].contains(value) {
+                Err(format!("{key}={value} is given twice"))
+            } else {
+                parse(value).map_err(|cause| format!("{key}={value}: {cause}"))
+            }
         };
-        outcome.map(Some).inspect_err(|_| self.culprit = Some(key.into()))
+        let outcome = match values.len() {
+            count if count > most && most > 1 => {
+                Err(format!("{key} can have at most {most} values"))
+            }
+            count if count == 0 || count > most || values.iter().any(String::is_empty) => {
+                Err(format!("{key} needs one value"))
+            }
+            _ => values.iter().enumerate().map(parse).collect(),
+        };
+        outcome.inspect_err(|_| self.culprit = Some(key.into()))
     }
 
     /// Keys that are read elsewhere, and that a misspelling may have meant.
@@ -234,12 +237,6 @@ impl FromStr for CpuList {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_doubled_comma_is_part_of_the_value() {
-        let keys = parse_keys("path=a,,b=c,,,name=x").unwrap();
-        assert_eq!(keys.values().collect::<Vec<_>>(), ["x", "a,b=c,"]);
-    }
 
     #[test]
     fn sizes_take_binary_units_in_either_case() {

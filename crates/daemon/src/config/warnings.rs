@@ -20,7 +20,7 @@ pub fn warnings<'a>(devices: impl Iterator<Item = &'a Device> + Clone) -> Vec<(&
         let switch = net.port.switch.as_str();
         let warning =
             format!("shares the switch {switch} and has no mac=, so it can pose as other stations");
-        (net.port.mac.is_none() && port_counts[switch] > 1).then_some((device.name(), warning))
+        (net.port.macs.is_empty() && port_counts[switch] > 1).then_some((device.name(), warning))
     };
     devices.filter_map(warn).collect()
 }

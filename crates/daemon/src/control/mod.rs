@@ -2,7 +2,6 @@
 
 mod capture;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +15,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::config::{Keys, Kind};
+use crate::config::{Changes, Keys, Kind};
 use crate::host::Host;
 use crate::socket::{Access, InUse, Listener};
 
@@ -38,10 +37,9 @@ pub enum Request {
         #[serde(default)]
         force: bool,
     },
-    /// A key with no value goes back to its default.
     Set {
         name: String,
-        keys: BTreeMap<String, Option<String>>,
+        keys: Changes,
     },
     /// With no `size`, the disk takes over that of its store.
     Resize {

@@ -1,6 +1,5 @@
 //! The operator's changes to single devices. Each is saved before it is acknowledged.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -11,7 +10,7 @@ use tracing::info;
 use super::life::Life;
 use super::report::{describe, failure};
 use super::{Controls, Entry, Host, PATIENCE};
-use crate::config::{Device, Keys, Kind, Origin};
+use crate::config::{Changes, Device, Keys, Kind, Origin};
 use crate::inspect::{Inspection, survey};
 use crate::threads::off_thread;
 
@@ -88,15 +87,13 @@ impl Host {
         Ok(json!({ "name": name, "origin": origin }))
     }
 
-    pub async fn set(
-        &self,
-        name: &str,
-        changes: BTreeMap<String, Option<String>>,
-    ) -> anyhow::Result<Value> {
+    pub async fn set(&self, name: &str, changes: Changes) -> anyhow::Result<Value> {
         let description = {
             let roster = self.roster()?;
             let life = &roster.entries[roster.position(name)?].life;
-            life.change(life.device().with_changes(changes)?);
+            let device = life.device().with_changes(changes)?;
+            life.claim_for(&device)?;
+            life.change(device);
             self.save(&roster);
             describe(life)
         };

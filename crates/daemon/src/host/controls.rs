@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gangway_blk_backend::Disk;
-use gangway_net_backend::{Link, PortControl};
+use gangway_net_backend::{Link, PortControl, Switches};
 use gangway_session::{Condition, DeviceStatus, Trouble};
 
 use crate::config::{Device, Spec, UplinkKind, UplinkSpec};
@@ -28,7 +28,7 @@ impl Controls {
     }
 
     /// Takes over the keys that can change live.
-    pub(super) fn adjust(&self, device: &Device) {
+    pub(super) fn adjust(&self, device: &Device, switches: &Switches) {
         if let Some(endpoint) = device.endpoint() {
             self.status().interrupt_delay.set(endpoint.interrupt_delay);
         }
@@ -38,10 +38,10 @@ impl Controls {
                 disk.set_resumes(blk.resumes);
             }
             (Self::Port(port), Spec::Net(net)) => {
-                port.set_rates(&net.port);
+                switches.change_port(port, &net.port);
                 port.set_rules(&net.guest);
             }
-            (Self::Port(port), Spec::Uplink(uplink)) => port.set_rates(&uplink.port),
+            (Self::Port(port), Spec::Uplink(uplink)) => switches.change_port(port, &uplink.port),
             _ => unreachable!("a device keeps its kind"),
         }
     }

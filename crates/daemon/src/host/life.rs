@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::controls::Controls;
+use super::tenants::Tenants;
 use super::workshop::{Engine, Failure, Running, Workshop};
 use crate::allocator;
 use crate::config::{Claims, Device, Whereabouts};
@@ -44,6 +45,7 @@ pub(super) enum Order {
 pub(super) struct World {
     pub(super) workshop: Workshop,
     claims: Mutex<Ledger>,
+    tenants: Mutex<Tenants>,
 }
 
 struct Ledger {
@@ -57,8 +59,13 @@ impl World {
     pub(super) fn new(workshop: Workshop, claims: Claims) -> Self {
         Self {
             workshop,
+            tenants: Mutex::default(),
             claims: Mutex::new(Ledger { claims, leaving: HashMap::new(), lives_so_far: 0 }),
         }
+    }
+
+    pub(super) fn tenants(&self) -> MutexGuard<'_, Tenants> {
+        self.tenants.lock().expect("nothing panics under this lock")
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -136,8 +143,30 @@ impl Life {
 
     /// `device` may differ only in what can change live.
     pub(super) fn change(&self, device: Device) {
-        self.controls().inspect(|controls| controls.adjust(&device));
+        self.controls().inspect(|controls| self.adjust(controls, &device));
         self.facts().0 = Arc::new(device);
+    }
+
+    fn adjust(&self, controls: &Controls, device: &Device) {
+        controls.adjust(device, &self.world.workshop.switches);
+        let account = &controls.status().account;
+        self.world.tenants().assign(self.number, account, device.tenant(), device.share.weight);
+    }
+
+    /// Takes what it would need as `device` in place of what it has, or changes nothing. One that has
+    /// yet to start takes that at its next attempt.
+    pub(super) fn claim_for(&self, device: &Device) -> anyhow::Result<()> {
+        let Some(_) = self.controls() else { return Ok(()) };
+        let whereabouts = self.whereabouts();
+        self.world
+            .ledger()
+            .claims
+            .set(self.number, device, &whereabouts)
+            .map_err(|clash| clash.error)
+    }
+
+    pub(super) fn release_claims(&self) {
+        self.world.ledger().claims.release(self.number);
     }
 
     pub(super) fn order(self: &Arc<Self>, order: Order) {
@@ -203,9 +232,9 @@ impl Life {
             Some(running) => self.serve(running).await,
             None => Ok(()),
         };
-        let mut ledger = self.world.ledger();
-        ledger.claims.release(self.number);
-        ledger.leaving.remove(&self.number);
+        self.release_claims();
+        self.world.ledger().leaving.remove(&self.number);
+        self.world.tenants().remove(self.number);
         self.phase.send_replace(Phase::Ended(outcome.map_err(|error| format!("{error:#}"))));
     }
 
@@ -306,7 +335,7 @@ impl Life {
     }
 
     async fn serve(&self, mut running: Running) -> anyhow::Result<()> {
-        running.controls.adjust(&self.device());
+        self.adjust(&running.controls, &self.device());
         self.phase.send_replace(Phase::Running(running.controls.clone()));
         let controls = running.controls.clone();
         let stop = async move {

@@ -12,6 +12,7 @@ mod report;
 mod saver;
 mod shutdown;
 mod state;
+mod tenants;
 mod workshop;
 
 use std::collections::HashMap;

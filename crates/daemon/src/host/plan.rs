@@ -32,7 +32,7 @@ impl Plan {
             };
             match positions.get(device.name()).map(|&at| &mut devices[at]) {
                 Some((configured, declared)) if *declared == entry.declared => {
-                    (configured.keys, configured.spec) = (device.keys, device.spec);
+                    configured.adopt_keys(&device);
                 }
                 None if entry.origin == Origin::Live => {
                     devices.push((device, entry.declared.clone()));

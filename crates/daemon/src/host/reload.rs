@@ -153,6 +153,13 @@ impl Host {
             Step::Start(whereabouts) => Some((device.clone(), whereabouts.clone())),
             Step::Keep(_) => None,
         });
+        // Two that change live may swap addresses.
+        let changing: Vec<Arc<Life>> = (devices.iter().zip(&steps))
+            .filter_map(|(device, step)| match step {
+                Step::Keep(entry) if entry.declared != device.keys => Some(Arc::clone(&entry.life)),
+                _ => None,
+            })
+            .collect();
         let mut lives = self.begin_lives(fresh.collect()).into_iter();
         for (device, step) in devices.into_iter().zip(steps) {
             let declared = device.keys.clone();
@@ -162,6 +169,9 @@ impl Host {
             };
             entries.push(Entry { life, declared });
         }
+        changing.iter().for_each(|life| life.release_claims());
+        // All that can be in the way is a device that is stopping.
+        changing.iter().for_each(|life| _ = life.claim_for(&life.device()));
         for Entry { life, .. } in entries.iter().filter(|entry| entry.life.controls().is_none()) {
             life.order(Order::Run);
             pending.starting.push((Arc::clone(life), old.remove(life.device().name()).is_some()));
@@ -229,7 +239,7 @@ fn carry_on(
 ) -> Arc<Life> {
     let before = life.device();
     if declared == device.keys {
-        (device.keys, device.spec) = (before.keys.clone(), before.spec.clone());
+        device.adopt_keys(&before);
     } else if device.keys != before.keys && life.controls().is_some() {
         note(&mut outcome.changed, device.name().to_owned(), "changed");
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gangway_blk_backend::BlkCounters;
+use gangway_blk_backend::{BlkCounters, percentile};
 use gangway_net_backend::NetCounters;
 use gangway_session::{Condition, DeviceStatus, Trouble};
 use serde_json::{Value, json};
@@ -30,7 +30,8 @@ impl Host {
         let pollers = pollers
             .map(|it| json!({ "cpu": it.cpu(), "busy_nanos": it.busy_time().as_nanos() as u64 }));
         let devices: Vec<Value> = self.lives().iter().map(|life| count(life)).collect();
-        json!({ "devices": devices, "pollers": pollers.collect::<Vec<_>>() })
+        let tenants = self.world.tenants().report();
+        json!({ "devices": devices, "pollers": pollers.collect::<Vec<_>>(), "tenants": tenants })
     }
 }
 
@@ -77,6 +78,7 @@ pub(super) fn describe(life: &Life) -> Value {
         "origin": device.origin,
         "socket": socket.as_deref().map(|path| path.to_string_lossy()),
         "keys": device.keys,
+        "tenant": device.tenant(),
         "condition": condition(trouble.as_ref()),
         "cause": trouble.map(|trouble| trouble.cause),
     });
@@ -98,6 +100,16 @@ fn count(life: &Life) -> Value {
     fields["kind"] = json!(device.kind);
     fields["state"] = state(life).into();
     fields["condition"] = json!(condition(trouble(life).as_ref()));
+    fields["tenant"] = device.tenant().into();
+    let time = life.controls().map(|controls| controls.status().account.poller_time());
+    fields["poller_nanos"] = (time.unwrap_or_default().as_nanos() as u64).into();
+    if let Some(Controls::Disk(disk)) = life.controls() {
+        let buckets = disk.latencies.buckets();
+        for percent in [50, 99] {
+            fields[format!("latency_p{percent}_nanos")] = percentile(&buckets, percent).into();
+        }
+        fields["latency_buckets"] = json!(buckets);
+    }
     for (name, count) in counters.as_object().into_iter().flatten() {
         fields[name] = count.clone();
     }

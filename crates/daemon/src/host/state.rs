@@ -15,7 +15,9 @@ use serde_json::{Value, json};
 
 use crate::config::{Keys, Kind, Origin};
 
-const VERSION: u64 = 1;
+/// Version 2 has keys with several values. A file without any is still written as version 1, so that
+/// an earlier release can take over.
+const VERSION: u64 = 2;
 /// Beyond a file's present length. A device takes about half a KiB.
 const RESERVE: u64 = 64 << 10;
 
@@ -36,7 +38,8 @@ pub(super) fn load(path: &Path) -> anyhow::Result<Vec<Saved>> {
             bytes => serde_json::from_slice(&bytes?)?,
         };
         let version = &file["version"];
-        ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}");
+        let is_known = version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version));
+        ensure!(is_known, "it has version {version}, and this release reads up to {VERSION}");
         Ok(serde_json::from_value(file["devices"].take())?)
     };
     load().with_context(|| format!("cannot read the live changes in {}", path.display()))
@@ -44,9 +47,11 @@ pub(super) fn load(path: &Path) -> anyhow::Result<Vec<Saved>> {
 
 /// After a crash, the file is either the old one or the new one.
 pub(super) fn save(path: &Path, devices: &[Saved]) -> anyhow::Result<()> {
+    let mut values = devices.iter().flat_map(|it| it.keys.values().chain(it.declared.values()));
+    let version = if values.all(|values| values.0.len() == 1) { 1 } else { VERSION };
     let save = || {
         let mut text =
-            format!("{:#}\n", json!({ "version": VERSION, "devices": devices })).into_bytes();
+            format!("{:#}\n", json!({ "version": version, "devices": devices })).into_bytes();
         let spare = open_spare(path, text.len() as u64)?;
         // To cut the file short would give up its reserve.
         text.resize(text.len().max(spare.metadata()?.len() as usize), b' ');

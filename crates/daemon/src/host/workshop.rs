@@ -44,7 +44,7 @@ impl From<anyhow::Error> for Failure {
 /// What devices are made from.
 pub(super) struct Workshop {
     pub(super) pollers: Pool,
-    switches: Switches,
+    pub(super) switches: Switches,
     keep_taps: bool,
     on_full: Option<OnFull>,
     /// By socket, for as long as a guest may come back there.

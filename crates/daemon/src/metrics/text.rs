@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use serde::Deserialize;
 use serde_json::Value;
 
 /// A field of `stats`, and its help. Its metric has the same name, between `gangway_` and `_total`.
@@ -29,6 +30,16 @@ const COUNTERS: [(&str, &str); 22] = [
     ("held_frames", "Frames that waited for further segments."),
     ("rule_frames", "Requests from the guest for coalescing rules."),
 ];
+
+/// The middle of a metric's name, the field that has its nanoseconds, and its help.
+const TIMES: [(&str, &str, &str); 4] = [
+    ("request", "request_nanos", "Time that requests spent in the daemon."),
+    ("held", "held_nanos", "Time that the first segments of frames waited for further ones."),
+    ("throttled", "throttled_nanos", "Time that queues were held by a rate limit."),
+    ("device_poller", "poller_nanos", "Time that the pollers worked for the device."),
+];
+/// The latency histogram's bounds are the powers of two, of nanoseconds, with these exponents.
+const LATENCY_BOUNDS: std::ops::RangeInclusive<u32> = 13..=33;
 
 pub(super) fn render(stats: &Value) -> String {
     let all = |list: &str| stats[list].as_array().into_iter().flatten();
@@ -60,16 +71,21 @@ pub(super) fn render(stats: &Value) -> String {
     for (field, help) in COUNTERS {
         family(&format!("{field}_total"), help, each(&|device| device[field].as_f64()));
     }
+    for (name, field, help) in TIMES {
+        family(&format!("{name}_seconds_total"), help, each(&|device| seconds(&device[field])));
+    }
+    let by_tenant = |value: &dyn Fn(&Value) -> Option<f64>| {
+        all("tenants")
+            .filter_map(|it| Some((format!("tenant={}", it["name"]), value(it)?)))
+            .collect()
+    };
     family(
-        "request_seconds_total",
-        "Time that requests spent in the daemon.",
-        each(&|device| seconds(&device["request_nanos"])),
+        "tenant_weight",
+        "The tenant's claim on a busy poller.",
+        by_tenant(&|it| it["weight"].as_f64()),
     );
-    family(
-        "held_seconds_total",
-        "Time that the first segments of frames waited for further ones.",
-        each(&|device| seconds(&device["held_nanos"])),
-    );
+    let time = by_tenant(&|tenant| seconds(&tenant["poller_nanos"]));
+    family("tenant_poller_seconds_total", "Time that the pollers worked for the tenant.", time);
     let drops = all("devices").flat_map(|device| {
         device.as_object().into_iter().flatten().filter_map(move |(field, count)| {
             let (direction, cause) = field.split_once("_dropped_")?;
@@ -83,5 +99,28 @@ pub(super) fn render(stats: &Value) -> String {
     let pollers = all("pollers")
         .filter_map(|it| Some((format!("cpu=\"{}\"", it["cpu"]), seconds(&it["busy_nanos"])?)));
     family("poller_busy_seconds_total", "Time in which the poller found work.", pollers.collect());
+
+    let name = "gangway_request_latency_seconds";
+    let help = "From a request's first sight in the ring to its completion.";
+    let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} histogram");
+    for disk in all("devices") {
+        let Ok(buckets) = Vec::<(u64, u64)>::deserialize(&disk["latency_buckets"]) else {
+            continue;
+        };
+        let up_to =
+            |bound| buckets.iter().filter(|&&(end, _)| end <= bound).map(|it| it.1).sum::<u64>();
+        let (labels, total) = (labels(disk), up_to(u64::MAX));
+        for bound in LATENCY_BOUNDS.map(|bits| 1u64 << bits) {
+            let _ = writeln!(
+                text,
+                "{name}_bucket{{{labels},le=\"{}\"}} {}",
+                bound as f64 / 1e9,
+                up_to(bound)
+            );
+        }
+        let sum = seconds(&disk["latency_nanos"]).unwrap_or_default();
+        let _ = writeln!(text, "{name}_bucket{{{labels},le=\"+Inf\"}} {total}");
+        let _ = writeln!(text, "{name}_sum{{{labels}}} {sum}\n{name}_count{{{labels}}} {total}");
+    }
     text
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use gangway_poll::{Context, TaskHandle};
 use gangway_session::{Arrival, Device, DeviceStatus, Features, Virtqueue};
-use gangway_switch::Switch;
 use virtio_bindings::virtio_config::VIRTIO_F_IN_ORDER;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_CTRL_VQ, VIRTIO_NET_F_GUEST_ANNOUNCE, VIRTIO_NET_F_MQ, VIRTIO_NET_F_MRG_RXBUF,
@@ -17,7 +16,7 @@ use super::rarp;
 use super::switches::Switches;
 use crate::counters::Tally;
 use crate::egress::{Receiver, RxQueue, RxState};
-use crate::forward::{Egress, kick_tag};
+use crate::forward::{Egress, Forwarder, kick_tag};
 use crate::header::{self, RECEIVE_FEATURES, SEND_FEATURES};
 use crate::ingress::{Sender, TxTask};
 use crate::options::{GuestOptions, PortInfo, PortOptions};
@@ -81,7 +80,8 @@ impl NetDevice {
             capabilities: header::capabilities(negotiated, SEND_FEATURES),
             sender: Sender::new(forwarder.id(), Arc::clone(&self.port)),
         };
-        self.transmitters.insert(pair, forwarder.poller().attach(task, Some(kick)));
+        let account = Some(Arc::clone(&self.port.status.account));
+        self.transmitters.insert(pair, forwarder.poller().attach(task, kick, account));
     }
 
     fn attach_receiver(&mut self, queue: Virtqueue, negotiated: Features) {
@@ -96,13 +96,11 @@ impl NetDevice {
     }
 
     /// Changes each poller's copy of the port's switch.
-    fn change_addresses(&self, change: fn(&mut Switch, &gangway_switch::Port)) {
-        for forwarder in self.forwarders.iter() {
-            let port = Arc::clone(&self.port);
-            forwarder.call(move |forwarder, _| {
-                change(&mut forwarder.switches[port.switch], &port.in_switch)
-            });
-        }
+    fn change_addresses(&self, change: fn(&mut Forwarder, usize)) {
+        let number = self.port.number;
+        self.forwarders
+            .iter()
+            .for_each(|it| it.call(move |forwarder, _| change(forwarder, number)));
     }
 
     /// Runs `action` on the poller of a pair.
@@ -151,14 +149,14 @@ impl Device for NetDevice {
 
     fn arrive(&mut self, _: Arrival) -> Result<(), Box<dyn Error + Send + Sync>> {
         if std::mem::take(&mut self.is_away) {
-            self.change_addresses(Switch::claim_addresses);
+            self.change_addresses(|forwarder, port| forwarder.set_away(port, false));
         }
         Ok(())
     }
 
     fn depart(&mut self) {
         self.is_away = true;
-        self.change_addresses(Switch::release_addresses);
+        self.change_addresses(|forwarder, port| forwarder.set_away(port, true));
     }
 
     fn attach(&mut self, queue: Virtqueue, negotiated: Features) {
@@ -189,6 +187,6 @@ impl Device for NetDevice {
 
     fn disconnected(&mut self) {
         self.state.reset_rules();
-        self.change_addresses(Switch::forget);
+        self.change_addresses(Forwarder::forget);
     }
 }

@@ -37,8 +37,7 @@ impl PortControl {
         &self.info.counters
     }
 
-    /// Takes over the rates, and nothing else.
-    pub fn set_rates(&self, options: &PortOptions) {
+    pub(super) fn set_rates(&self, options: &PortOptions) {
         self.info.tx_limits.set(options.tx.frames, options.tx.bits);
         self.info.rx_limits.set(options.rx.frames, options.rx.bits);
     }

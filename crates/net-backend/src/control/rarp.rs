@@ -20,10 +20,13 @@ pub(super) fn send(address: [u8; 6], port: &Arc<PortInfo>, forwarder: &TaskHandl
     frame.resize(SHORTEST_FRAME_LEN, 0);
     let mut sender = Sender::new(forwarder.id(), Arc::clone(port));
     forwarder.call(move |forwarder, cx| {
-        if !sender.is_paused(cx.now)
+        if sender.may_send(Some(frame.len()), cx.now)
             && let Some(mut ingress) = sender.begin_in(forwarder, cx.now)
         {
             ingress.take(Some(&Frame::private(Offload::default(), &frame)));
+            while ingress.has_leftover() {
+                ingress.carry_on();
+            }
             ingress.finish();
         }
     });

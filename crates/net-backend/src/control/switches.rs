@@ -13,7 +13,7 @@ use super::port::{Forwarders, Kind, PortControl};
 use super::tap::TapControl;
 use crate::forward::{Egress, Forwarder, Mailboxes, Port};
 use crate::ingress::SoleTaker;
-use crate::options::{PortInfo, PortOptions};
+use crate::options::{Membership, PortInfo, PortOptions};
 
 /// All switches of a daemon. Each comes to be with its first port.
 pub struct Switches {
@@ -25,16 +25,16 @@ pub struct Switches {
 
 #[derive(Default)]
 struct Roster {
-    /// The numbers that ports have.
-    ports: Slab<()>,
+    /// By their numbers.
+    ports: Slab<Membership>,
     switches: Slab<Members>,
     numbers_of_switches: HashMap<String, usize>,
 }
 
 /// The ports of one switch, by number.
-#[derive(Default)]
 struct Members {
-    ports: BTreeMap<usize, PortControl>,
+    name: String,
+    ports: BTreeMap<usize, (PortControl, gangway_switch::Port)>,
 }
 
 impl Switches {
@@ -42,7 +42,7 @@ impl Switches {
         let ends = pool.pollers().iter().zip(Mailboxes::mesh(pool.pollers().len())?);
         let forwarders = ends.map(|(poller, mailboxes)| {
             let bell = mailboxes.bell();
-            poller.attach(Forwarder::new(mailboxes), Some(bell))
+            poller.attach(Forwarder::new(mailboxes), bell, None)
         });
         let forwarders = forwarders.collect();
         Ok(Self { forwarders, guests_so_far: 0.into(), roster: Mutex::default() })
@@ -61,40 +61,55 @@ impl Switches {
         egresses: impl IntoIterator<Item = Egress>,
         start: impl FnOnce(&Arc<PortInfo>) -> Kind,
     ) -> PortControl {
-        let Roster { ports, switches, numbers_of_switches } = &mut *self.roster();
-        let number = ports.insert(());
-        let switch = *numbers_of_switches
-            .entry(options.switch.clone())
-            .or_insert_with(|| switches.insert(Members::default()));
+        let mut roster = self.roster();
+        let number = roster.ports.vacant_key();
+        let membership = roster.place(number, &options);
+        roster.ports.insert(membership.clone());
         let info = Arc::new(PortInfo {
             number,
-            switch,
-            in_switch: options.for_switch(number),
-            tx_limits: Throttle::new(options.tx.frames, options.tx.bits),
+            tx_limits: Arc::new(Throttle::new(options.tx.frames, options.tx.bits)),
             rx_limits: Throttle::new(options.rx.frames, options.rx.bits),
-            options,
             status: Arc::new(status),
             counters: Arc::default(),
         });
-        let members = &mut switches[switch];
-        members.withdraw_sole_taker();
+        roster.switches[membership.switch].withdraw_sole_taker();
         // In this order, since a forwarder may pass an uplink's frames on to an earlier one.
         for (forwarder, egress) in self.forwarders.iter().zip(egresses) {
-            let port = Port::new(Arc::clone(&info), egress);
+            let port = Port::new(Arc::clone(&info), membership.clone(), egress);
             forwarder.call(|forwarder, _| forwarder.add_port(port));
         }
         let port =
             PortControl { kind: start(&info), info, forwarders: Arc::clone(&self.forwarders) };
-        members.ports.insert(number, port.clone());
-        members.appoint_sole_taker();
+        roster.enter(&port, membership);
         port
+    }
+
+    /// Gives a running port other options. It waits for the pollers only if more than rates differ.
+    pub fn change_port(&self, port: &PortControl, options: &PortOptions) {
+        port.set_rates(options);
+        let (mut roster, number) = (self.roster(), port.info.number);
+        let (old, new) = (roster.ports[number].clone(), roster.place(number, options));
+        if old == new {
+            return;
+        }
+        [old.switch, new.switch]
+            .into_iter()
+            .for_each(|it| roster.switches[it].withdraw_sole_taker());
+        for forwarder in self.forwarders.iter() {
+            let new = new.clone();
+            forwarder.call(|forwarder, _| forwarder.change_port(new));
+        }
+        if old.switch != new.switch {
+            roster.strike_off(&old);
+        }
+        roster.enter(port, new);
     }
 
     /// The port's queues must have stopped.
     pub fn remove_port(&self, port: &PortControl) {
-        let Roster { ports, switches, numbers_of_switches } = &mut *self.roster();
-        let (number, members) = (port.info.number, &mut switches[port.info.switch]);
-        members.withdraw_sole_taker();
+        let (mut roster, number) = (self.roster(), port.info.number);
+        let membership = roster.ports.remove(number);
+        roster.switches[membership.switch].withdraw_sole_taker();
         for forwarder in self.forwarders.iter() {
             forwarder.call(move |forwarder, _| forwarder.remove_port(number));
         }
@@ -104,13 +119,7 @@ impl Switches {
         for forwarder in self.forwarders.iter().cycle().take(rounds * self.forwarders.len()) {
             forwarder.call(|forwarder, cx| forwarder.clear_mailboxes(cx.now));
         }
-        ports.remove(number);
-        members.ports.remove(&number);
-        members.appoint_sole_taker();
-        if members.ports.is_empty() {
-            switches.remove(port.info.switch);
-            numbers_of_switches.remove(&port.info.options.switch);
-        }
+        roster.strike_off(&membership);
     }
 
     fn roster(&self) -> MutexGuard<'_, Roster> {
@@ -118,28 +127,56 @@ impl Switches {
     }
 }
 
+impl Roster {
+    /// Makes the port's switch, if there is none of that name.
+    fn place(&mut self, number: usize, options: &PortOptions) -> Membership {
+        let switch = *self.numbers_of_switches.entry(options.switch.clone()).or_insert_with(|| {
+            self.switches.insert(Members { name: options.switch.clone(), ports: BTreeMap::new() })
+        });
+        Membership { switch, port: options.for_switch(number) }
+    }
+
+    fn enter(&mut self, port: &PortControl, membership: Membership) {
+        let members = &mut self.switches[membership.switch];
+        members.ports.insert(port.info.number, (port.clone(), membership.port.clone()));
+        members.appoint_sole_taker();
+        self.ports[port.info.number] = membership;
+    }
+
+    fn strike_off(&mut self, membership: &Membership) {
+        let members = &mut self.switches[membership.switch];
+        members.ports.remove(&membership.port.number);
+        members.appoint_sole_taker();
+        if members.ports.is_empty() {
+            self.numbers_of_switches.remove(&self.switches.remove(membership.switch).name);
+        }
+    }
+}
+
 impl Members {
     /// The two ports of a switch that has just a TAP and a guest.
-    fn tap_and_guest(&self) -> Option<(&TapControl, &PortInfo, &PortInfo)> {
+    fn tap_and_guest(&self) -> Option<(&TapControl, [&gangway_switch::Port; 2])> {
         let mut ports = self.ports.values();
         let [Some(first), Some(second), None] = [(); 3].map(|()| ports.next()) else { return None };
         [(first, second), (second, first)].into_iter().find_map(|(uplink, guest)| {
-            let tap = uplink.tap().filter(|_| matches!(guest.kind, Kind::Guest(_)))?;
-            Some((tap, &*uplink.info, &*guest.info))
+            let tap = uplink.0.tap().filter(|_| matches!(guest.0.kind, Kind::Guest(_)))?;
+            Some((tap, [&uplink.1, &guest.1]))
         })
     }
 
     /// Call it before the ports change.
     fn withdraw_sole_taker(&self) {
-        self.tap_and_guest().inspect(|(tap, ..)| tap.set_sole_taker(None));
+        self.tap_and_guest().inspect(|(tap, _)| tap.set_sole_taker(None));
     }
 
     /// With a VLAN on either port, frames change on their way, and some are not the guest's to see.
     fn appoint_sole_taker(&self) {
-        if let Some((tap, uplink, guest)) = self.tap_and_guest()
-            && uplink.options.vlan.or(guest.options.vlan).is_none()
+        if let Some((tap, [uplink, guest])) = self.tap_and_guest()
+            && uplink.vlan.or(guest.vlan).is_none()
+            && !(uplink.is_isolated && guest.is_isolated)
+            && let macs @ ([] | [_]) = guest.fixed_addresses().unwrap_or_default()
         {
-            tap.set_sole_taker(Some(SoleTaker { port: guest.number, mac: guest.options.mac }));
+            tap.set_sole_taker(Some(SoleTaker { port: guest.number, mac: macs.first().copied() }));
         }
     }
 }

@@ -19,7 +19,7 @@ const MAX_COPIED_LEN: usize = 2048;
 
 pub(crate) struct TapWriter {
     file: Arc<File>,
-    capabilities: Capabilities,
+    pub(crate) capabilities: Capabilities,
     finisher: Finisher,
     /// Joins a frame's virtio header to its head, or to all of it.
     joined: Box<[u8]>,

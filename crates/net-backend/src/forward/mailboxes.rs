@@ -16,7 +16,7 @@ use rtrb::{Consumer, Producer, RingBuffer};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// The parcels of a mailbox, besides the one that is being filled.
-pub(crate) const PARCELS: usize = 3;
+const PARCELS: usize = 3;
 const MAX_FRAMES: usize = 1024;
 /// Whoever fills a parcel this far waits until it has left. The rest of it is for other senders.
 const CROWDED_FRAMES: usize = 128;
@@ -25,7 +25,7 @@ const CROWDED_BYTES: usize = 128 << 10;
 #[derive(Clone, Copy)]
 pub(crate) enum Note {
     /// For one of the port's queues on the receiving poller.
-    Frame { port: usize, queue: usize, offload: Offload },
+    Frame { from: usize, port: usize, queue: usize, offload: Offload },
     /// Comes with no frame.
     Learned { port: usize, station: Station },
 }
@@ -64,7 +64,11 @@ pub(crate) struct Mailboxes {
     /// By forwarder, with a gap for this one.
     outlets: Vec<Option<Outlet>>,
     inlets: Vec<Inlet>,
+    /// The inlet to look at first.
+    next_inlet: usize,
     bell: Arc<Bell>,
+    /// The port whose batch is under way, and who pays for what is sent now.
+    pub(crate) sender: usize,
     /// Set when a parcel is crowded. The sender takes it.
     pub(crate) crowded: Option<Ticket>,
 }
@@ -75,7 +79,14 @@ impl Mailboxes {
         let unjoined = |_| {
             let file = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             let bell = Arc::new(Bell { file: Arc::new(file.into()), listening: false.into() });
-            Ok(Self { outlets: Vec::new(), inlets: Vec::new(), bell, crowded: None })
+            Ok(Self {
+                outlets: Vec::new(),
+                inlets: Vec::new(),
+                next_inlet: 0,
+                bell,
+                sender: 0,
+                crowded: None,
+            })
         };
         let mut mesh = (0..count).map(unjoined).collect::<io::Result<Vec<_>>>()?;
         for from in 0..count {
@@ -132,14 +143,19 @@ impl Mailboxes {
         filled.fold(false, |left, outlet| !outlet.ship() | left)
     }
 
-    #[inline]
-    pub(crate) fn inlet_count(&self) -> usize {
-        self.inlets.len()
+    /// The most parcels that can have arrived.
+    pub(crate) fn capacity(&self) -> usize {
+        PARCELS * self.inlets.len()
     }
 
+    /// A parcel, with its inlet. The inlets take turns.
     #[inline]
-    pub(crate) fn collect(&mut self, inlet: usize) -> Option<Parcel> {
-        self.inlets[inlet].full.pop().ok()
+    pub(crate) fn collect(&mut self) -> Option<(usize, Parcel)> {
+        (0..self.inlets.len()).find_map(|_| {
+            let inlet = self.next_inlet;
+            self.next_inlet = (inlet + 1) % self.inlets.len();
+            Some((inlet, self.inlets[inlet].full.pop().ok()?))
+        })
     }
 
     pub(crate) fn give_back(&mut self, inlet: usize, parcel: Parcel) {

@@ -1,5 +1,6 @@
 //! One poller's state: its switches, its ways out to the ports, and its mailboxes.
 
+mod agenda;
 mod forwarder;
 mod mailboxes;
 mod port;

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use gangway_packet::Offload;
 use gangway_reassembly::FrameSource;
 
 use super::mailboxes::{Mailboxes, Note};
 use crate::counters::Tally;
 use crate::egress::{Need, Receiver, TapWriter, Target, XdpSockets};
 use crate::frame::Frame;
-use crate::options::PortInfo;
+use crate::options::{Membership, PortInfo};
 
 /// Is shown each frame that a port sends, or that the switch hands it. It runs on the pollers, and
 /// must not wait.
@@ -28,14 +29,22 @@ pub(crate) struct Port {
     pub(crate) info: Arc<PortInfo>,
     pub(crate) egress: Egress,
     pub(crate) tally: Tally,
-    /// The port is on the forwarder's list of those to settle.
-    pub(crate) listed: bool,
+    pub(crate) membership: Membership,
+    /// Its guest runs elsewhere, so its addresses may turn up behind other ports.
+    pub(crate) is_away: bool,
     pub(crate) observers: Vec<(u64, Observer)>,
 }
 
 impl Port {
-    pub(crate) fn new(info: Arc<PortInfo>, egress: Egress) -> Self {
-        Self { info, egress, tally: Tally::default(), listed: false, observers: Vec::new() }
+    pub(crate) fn new(info: Arc<PortInfo>, membership: Membership, egress: Egress) -> Self {
+        Self {
+            info,
+            egress,
+            tally: Tally::default(),
+            membership,
+            is_away: false,
+            observers: Vec::new(),
+        }
     }
 
     #[inline(always)]
@@ -54,10 +63,10 @@ impl Port {
     pub(crate) fn send(&mut self, frame: &Frame<'_>, now: Instant, mailboxes: &mut Mailboxes) {
         let limits = &self.info.rx_limits;
         if limits.is_on() {
-            if limits.closed_until(now).is_some() {
+            if !limits.is_open(now) {
                 return self.tally.rx_dropped_rate += 1;
             }
-            frame.charge(limits, now);
+            limits.charge(frame.cost(), now);
         }
         if self.is_observed() {
             self.show(frame);
@@ -75,7 +84,12 @@ impl Port {
                 return self.deliver(0, frame, now);
             }
         };
-        let note = Note::Frame { port: self.info.number, queue, offload: frame.offload };
+        let note = Note::Frame {
+            from: mailboxes.sender,
+            port: self.info.number,
+            queue,
+            offload: frame.offload,
+        };
         self.tally.rx_dropped_busy += u64::from(!mailboxes.send(forwarder, note, frame));
     }
 
@@ -84,6 +98,15 @@ impl Port {
     pub(crate) fn open_receiver(&mut self) -> Option<(&mut Receiver, &mut Tally)> {
         let is_plain = !self.info.rx_limits.is_on() && !self.is_observed();
         self.receiver().filter(|_| is_plain)
+    }
+
+    /// Whether such a frame is sure to need no cutting.
+    pub(crate) fn takes(&self, offload: &Offload) -> bool {
+        match &self.egress {
+            Egress::Guest(receiver) => receiver.takes(offload),
+            Egress::Tap(tap) => tap.capabilities.cover(offload),
+            Egress::Xdp(_) | Egress::Elsewhere(_) | Egress::Removed => false,
+        }
     }
 
     /// Hands over a frame that has been steered to a queue on this poller.

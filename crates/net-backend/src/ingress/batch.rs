@@ -5,42 +5,23 @@ use std::time::Instant;
 
 use gangway_packet::Offload;
 use gangway_packet::ethernet;
-use gangway_poll::{Context, Pause, TaskId};
-use gangway_switch::{Exit, Refusal, Route, Tagging};
+use gangway_poll::Context;
+use gangway_switch::{Exit, IpFilter, Refusal, Route, Tagging};
 use gangway_vring::Window;
 
 use super::express::Run;
+use super::sender::{Leftover, Sender};
 use crate::counters::Tally;
 use crate::egress::{Landing, Receiver};
-use crate::forward::{Forwarder, Note, Ticket};
-use crate::frame::Frame;
-use crate::options::PortInfo;
+use crate::forward::{Forwarder, Note};
+use crate::frame::{Frame, TURN_SEGMENTS};
+use crate::options::Membership;
 use crate::vlan;
 
-/// A turn ends once it has handed receivers this many segments. A large frame may have to be cut
-/// up, and a flooded one is copied for each port, so a count of frames would bound nothing.
-const TURN_SEGMENTS: usize = 256;
-
-/// One of the queues through which a port sends.
-pub(crate) struct Sender {
-    forwarder: TaskId<Forwarder>,
-    pub(crate) port: Arc<PortInfo>,
-    /// A crowded parcel that has to leave before this queue goes on.
-    ticket: Option<Ticket>,
-    pub(crate) pause: Pause,
-}
+/// A frame of more segments is not cut up in one turn. Linux sends such only with a tiny MSS.
+const MAX_SEGMENTS_AT_ONCE: usize = 2 * TURN_SEGMENTS;
 
 impl Sender {
-    pub(crate) fn new(forwarder: TaskId<Forwarder>, port: Arc<PortInfo>) -> Self {
-        let pause = Pause::new(&port.tx_limits, Instant::now());
-        Self { forwarder, port, ticket: None, pause }
-    }
-
-    #[inline]
-    pub(crate) fn is_paused(&mut self, now: Instant) -> bool {
-        self.pause.lasts(&self.port.tx_limits, now)
-    }
-
     /// Begins a batch. `None` if the queue must first give another poller a moment to catch up.
     #[inline]
     pub(crate) fn begin<'a>(&'a mut self, cx: &'a mut Context<'_>) -> Option<Ingress<'a>> {
@@ -55,9 +36,15 @@ impl Sender {
         now: Instant,
     ) -> Option<Ingress<'a>> {
         self.ticket.take_if(|ticket| forwarder.mailboxes.has_left(*ticket));
+        forwarder.mailboxes.sender = self.port.number;
+        let port = &forwarder.ports[self.port.number];
+        let is_watched = self.port.tx_limits.is_on() || port.is_observed();
+        let (switch, ip_filter) = (port.membership.switch, port.membership.port.ip_filter.clone());
         self.ticket.is_none().then(|| Ingress {
-            is_watched: self.port.tx_limits.is_on()
-                || forwarder.ports[self.port.number].is_observed(),
+            is_watched,
+            is_paused: false,
+            switch,
+            ip_filter,
             sender: self,
             forwarder,
             now,
@@ -77,6 +64,10 @@ pub(crate) struct Ingress<'a> {
     segments: usize,
     /// The port has a rate limit or an observer.
     is_watched: bool,
+    /// It has reached that limit.
+    is_paused: bool,
+    switch: usize,
+    ip_filter: Option<Arc<IpFilter>>,
     tally: Tally,
 }
 
@@ -84,28 +75,65 @@ impl Ingress<'_> {
     /// Forwards a frame, or counts what was none. Returns whether the batch may go on.
     #[inline(always)]
     pub(crate) fn take(&mut self, frame: Option<&Frame<'_>>) -> bool {
-        let Some(frame) = frame else {
-            self.tally.tx_dropped_malformed += 1;
-            return true;
-        };
         if self.is_watched {
             self.watch(frame);
         }
-        match &self.shortcut {
-            Some((header, to)) if frame.ethernet_header() == Some(header) => {
+        match (frame, &self.shortcut) {
+            (None, _) => self.tally.tx_dropped_malformed += 1,
+            (Some(frame), Some((header, to)))
+                if frame.ethernet_header() == Some(header) && self.is_routine(frame) =>
+            {
                 let to = *to;
                 self.count(frame);
                 self.send(to, frame);
             }
-            _ => self.switch(frame),
+            (Some(frame), _) => self.switch(frame),
         }
         self.may_go_on()
     }
 
+    /// Whether its Ethernet header is all that the switch would have to look at.
+    #[inline(always)]
+    fn is_routine(&self, frame: &Frame<'_>) -> bool {
+        frame.segments() <= MAX_SEGMENTS_AT_ONCE
+            && self
+                .ip_filter
+                .as_ref()
+                .is_none_or(|it| it.passes_at_a_glance(frame.head, frame.offload.checksum))
+    }
+
     #[inline(always)]
     pub(super) fn may_go_on(&self) -> bool {
-        let is_paused = self.is_watched && self.sender.pause.is_on();
-        !is_paused && self.segments < TURN_SEGMENTS && self.forwarder.mailboxes.crowded.is_none()
+        !self.is_paused
+            && self.segments < TURN_SEGMENTS
+            && self.forwarder.mailboxes.crowded.is_none()
+            && !self.has_leftover()
+    }
+
+    /// Whether the last frame has yet to reach some of its ports.
+    #[inline(always)]
+    pub(crate) fn has_leftover(&self) -> bool {
+        self.sender.leftover.is_some()
+    }
+
+    /// Does a turn's work on that frame.
+    #[cold]
+    pub(crate) fn carry_on(&mut self) {
+        let Some(mut left) = self.sender.leftover.take().filter(|it| it.switch == self.switch)
+        else {
+            return;
+        };
+        self.forwarder.switches[self.switch].resume(&mut left.route);
+        self.segments = 0;
+        while self.segments < TURN_SEGMENTS {
+            let (piece, route) = left.piece();
+            match self.next_exit(route) {
+                Some(exit) => self.pass(exit, &piece),
+                None if left.advance() => {}
+                None => return,
+            }
+        }
+        self.sender.leftover = Some(left);
     }
 
     /// The guest behind the port `to`, if nothing needs a frame's bytes on their way there.
@@ -139,20 +167,31 @@ impl Ingress<'_> {
         let Ok(mut route) = self.route(frame) else { return false };
         let exits = [(); 2].map(|()| self.next_exit(&mut route));
         let is_only_exit = exits == [Some(Exit { port, tagging: Tagging::Keep }), None];
-        if is_only_exit && !route.is_tagged {
-            self.shortcut = frame.ethernet_header().map(|header| (*header, port));
+        if is_only_exit {
+            self.remember(frame, &route, port);
         }
         is_only_exit
     }
 
-    #[inline(never)]
-    fn watch(&mut self, frame: &Frame<'_>) {
-        let port = &self.forwarder.ports[self.sender.port.number];
-        if port.is_observed() {
-            port.show(frame);
+    /// Lets frames with the same Ethernet header skip the switch.
+    #[inline]
+    fn remember(&mut self, frame: &Frame<'_>, route: &Route, only_exit: usize) {
+        if !route.is_tagged {
+            self.shortcut = frame.ethernet_header().map(|header| (*header, only_exit));
         }
-        frame.charge(&port.info.tx_limits, self.now);
-        self.sender.pause = Pause::new(&port.info.tx_limits, self.now);
+    }
+
+    #[inline(never)]
+    fn watch(&mut self, frame: Option<&Frame<'_>>) {
+        let (port, prepaid) =
+            (&self.forwarder.ports[self.sender.port.number], self.sender.prepaid.take());
+        if let Some(frame) = frame {
+            if port.is_observed() {
+                port.show(frame);
+            }
+            port.info.tx_limits.charge(frame.cost().beyond(prepaid.unwrap_or_default()), self.now);
+        }
+        self.is_paused = !port.info.tx_limits.is_open(self.now);
     }
 
     /// Forwards the frames from the chain `first` on that can go the way of the last, if that leads
@@ -160,9 +199,10 @@ impl Ingress<'_> {
     #[inline(always)]
     pub(super) fn take_run(&mut self, window: &Window, first: usize, has_offload: bool) -> usize {
         let Some((link, to)) = self.shortcut.filter(|_| first < window.len()) else { return 0 };
-        let now = self.now;
-        let Some((receiver, tally)) = self.open_receiver(to) else { return 0 };
-        let moved = Run { link, has_offload, window, first }.forward(receiver, now, tally);
+        let receiver = self.forwarder.port(to).open_receiver().filter(|_| !self.is_watched);
+        let Some((receiver, tally)) = receiver else { return 0 };
+        let run = Run { link, has_offload, ip_filter: self.ip_filter.as_deref(), window, first };
+        let moved = run.forward(receiver, self.now, tally);
         self.tally.tx_frames += moved.frames as u64;
         self.tally.tx_bytes += moved.bytes as u64;
         self.segments += moved.frames;
@@ -183,9 +223,9 @@ impl Ingress<'_> {
 
     #[inline]
     fn route(&mut self, frame: &Frame<'_>) -> Result<Route, Refusal> {
-        let port = &self.sender.port;
-        let switch = &mut self.forwarder.switches[port.switch];
-        let route = switch.route(&port.in_switch, frame.head, frame.offload.checksum, self.now)?;
+        let Membership { switch, port } = &self.forwarder.ports[self.sender.port.number].membership;
+        let route =
+            self.forwarder.switches[*switch].route(port, frame.head, &frame.offload, self.now)?;
         if let Some(station) = route.news {
             self.shortcut = None;
             self.forwarder.mailboxes.tell_all(Note::Learned { port: port.number, station });
@@ -195,7 +235,7 @@ impl Ingress<'_> {
 
     #[inline]
     fn next_exit(&self, route: &mut Route) -> Option<Exit> {
-        self.forwarder.switches[self.sender.port.switch].next_exit(route)
+        self.forwarder.switches[self.switch].next_exit(route)
     }
 
     #[inline(never)]
@@ -205,16 +245,32 @@ impl Ingress<'_> {
             Err(refusal) => return self.refuse(refusal, frame),
         };
         self.count(frame);
+        if frame.segments() > MAX_SEGMENTS_AT_ONCE && self.would_be_cut(frame, route) {
+            self.sender.leftover = Some(Leftover::in_segments(frame, self.switch, route));
+            return;
+        }
 
         let (mut takers, mut unchanged_to) = (0, None);
-        while let Some(exit) = self.next_exit(&mut route) {
+        loop {
+            let progress = route;
+            let Some(exit) = self.next_exit(&mut route) else { break };
+            if takers > 0 && self.segments >= TURN_SEGMENTS {
+                self.sender.leftover = Some(Leftover::whole(frame, self.switch, progress));
+                return;
+            }
             takers += 1;
             unchanged_to = (exit.tagging == Tagging::Keep).then_some(exit.port);
             self.pass(exit, frame);
         }
-        if takers == 1 && !route.is_tagged {
-            self.shortcut = frame.ethernet_header().copied().zip(unchanged_to);
+        if let (1, Some(to)) = (takers, unchanged_to) {
+            self.remember(frame, &route, to);
         }
+    }
+
+    #[cold]
+    fn would_be_cut(&self, frame: &Frame<'_>, mut route: Route) -> bool {
+        let mut exits = std::iter::from_fn(|| self.next_exit(&mut route));
+        exits.any(|exit| !self.forwarder.ports[exit.port].takes(&frame.offload))
     }
 
     /// Sends the frame with the tag that the port expects.
@@ -235,6 +291,11 @@ impl Ingress<'_> {
             Refusal::Malformed => self.tally.tx_dropped_malformed += 1,
             Refusal::Tagged => self.tally.tx_dropped_vlan += 1,
             Refusal::Spoofed => self.tally.tx_dropped_spoofed += 1,
+            Refusal::LinkLocal => self.tally.tx_dropped_link_local += 1,
+            Refusal::IpSpoofed => self.tally.tx_dropped_ip_spoofed += 1,
+            Refusal::IpService => self.tally.tx_dropped_ip_service += 1,
+            Refusal::IpUnchecked => self.tally.tx_dropped_ip_unchecked += 1,
+            Refusal::Isolated => self.tally.tx_dropped_isolated += 1,
             Refusal::Local => self.answer(frame),
         }
     }
@@ -254,7 +315,7 @@ impl Ingress<'_> {
 
     /// Shows the receivers the batch.
     pub(crate) fn finish(mut self) {
-        self.sender.ticket = self.forwarder.mailboxes.crowded.take();
+        (self.sender.ticket, self.sender.prepaid) = (self.forwarder.mailboxes.crowded.take(), None);
         self.forwarder.settle(self.now);
         self.tally.flush(&self.sender.port.counters);
     }

@@ -8,7 +8,8 @@ use std::time::Instant;
 
 use gangway_packet::{Checksum, Glance, Offload, ethernet};
 use gangway_reassembly::Glimpse;
-use gangway_vring::{GuestBytes, Window};
+use gangway_switch::IpFilter;
+use gangway_vring::{GuestBytes, Queue, Window};
 
 use super::plain;
 use crate::counters::Tally;
@@ -24,6 +25,7 @@ pub(super) struct Run<'a> {
     pub(super) link: [u8; ethernet::HEADER_LEN],
     /// The sender may leave checksums partial.
     pub(super) has_offload: bool,
+    pub(super) ip_filter: Option<&'a IpFilter>,
     pub(super) window: &'a Window,
     /// The chain at which it starts.
     pub(super) first: usize,
@@ -40,8 +42,7 @@ impl Run<'_> {
         if to.has_open_frame() {
             return self.merge(to, now, tally);
         }
-        let plain =
-            to.open_ring().map(|ring| plain::forward(self.link, (self.window, self.first), ring));
+        let plain = to.open_ring().map(|ring| self.pass_plain(ring));
         let moved = match (plain, Glance::len_for(&self.link)) {
             (Some((frames @ 1.., bytes)), _) => Moved { frames, bytes },
             (_, Glance::IPV4_LEN) => self.pass::<{ Glance::IPV4_LEN }>(to),
@@ -51,6 +52,22 @@ impl Run<'_> {
         tally.rx_frames += moved.frames as u64;
         tally.rx_bytes += moved.bytes as u64;
         moved
+    }
+
+    /// Returns how many frames and bytes it has moved.
+    #[inline(always)]
+    fn pass_plain(&self, to: &mut Queue) -> (usize, usize) {
+        let (link, from) = (self.link, (self.window, self.first));
+        let Some(filter) = self.ip_filter else {
+            return plain::forward::<{ ethernet::HEADER_LEN }>(link, from, to, |_| true);
+        };
+        let allows = |head: &[u8]| filter.passes_at_a_glance(head, Checksum::Unverified);
+        match Glance::len_for(&link) {
+            Glance::IPV4_LEN => {
+                plain::forward::<{ IpFilter::IPV4_GLANCE_LEN }>(link, from, to, allows)
+            }
+            _ => plain::forward::<{ IpFilter::IPV6_GLANCE_LEN }>(link, from, to, allows),
+        }
     }
 
     /// Copies the start of a chain's frame to `head`, and returns its checksum. `None` unless it is a
@@ -71,7 +88,10 @@ impl Run<'_> {
         match header::decode(&header, len)? {
             Offload { gso: Some(_), .. } | Offload { checksum: Checksum::Valid, .. } => None,
             Offload { checksum: Checksum::Partial { .. }, .. } if !self.has_offload => None,
-            Offload { checksum, .. } => Some(checksum),
+            Offload { checksum, .. } => self
+                .ip_filter
+                .is_none_or(|it| it.passes_at_a_glance(head, checksum))
+                .then_some(checksum),
         }
     }
 

@@ -7,7 +7,8 @@ use std::time::Instant;
 use gangway_poll::{Context, Task, TaskHandle};
 use gangway_session::DeviceStatus;
 
-use super::batch::{Ingress, Sender};
+use super::batch::Ingress;
+use super::sender::Sender;
 use crate::forward::Forwarder;
 use crate::options::PortInfo;
 
@@ -42,29 +43,35 @@ impl<W: Wire> Reader<W> {
     ) -> TaskHandle<Self> {
         let (sender, status) =
             (Sender::new(forwarder.id(), Arc::clone(port)), Arc::clone(&port.status));
-        forwarder.poller().attach(Self { wire, readable: true, sender, status }, Some(file))
+        let account = Some(Arc::clone(&status.account));
+        forwarder.poller().attach(Self { wire, readable: true, sender, status }, file, account)
     }
 }
 
 impl<W: Wire> Task for Reader<W> {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
         self.readable |= self.wire.alarm().is_some_and(|alarm| alarm <= cx.now);
-        if self.sender.is_paused(cx.now) || !self.readable {
+        let has_work =
+            self.sender.leftover.is_some() || self.readable && self.sender.may_send(None, cx.now);
+        if !has_work {
             return false;
         }
         if let Some(mut ingress) = self.sender.begin(cx) {
-            self.readable = self.wire.read(&mut ingress, &self.status);
+            match ingress.has_leftover() {
+                true => ingress.carry_on(),
+                false => self.readable = self.wire.read(&mut ingress, &self.status),
+            }
             ingress.finish();
         }
         true
     }
 
     fn park(&mut self) -> bool {
-        self.sender.pause.is_on() || !self.readable
+        self.sender.gate.is_closed() || !self.readable
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.sender.pause.alarm().or(self.wire.alarm())
+        self.sender.gate.alarm().or(self.wire.alarm())
     }
 
     fn unpark(&mut self) {}

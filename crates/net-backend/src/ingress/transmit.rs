@@ -7,8 +7,8 @@ use gangway_poll::{Context, Task};
 use gangway_session::Virtqueue;
 use gangway_vring::Chain;
 
-use super::batch::Sender;
-use crate::frame::{Frame, HEAD_LEN, Tail};
+use super::sender::Sender;
+use crate::frame::{Frame, HEAD_LEN, MAX_FRAME_LEN, Tail};
 use crate::header::HEADER_LEN;
 
 /// Frames a turn.
@@ -24,12 +24,16 @@ impl TxTask {
     #[inline]
     fn send_batch(&mut self, cx: &mut Context<'_>) -> bool {
         // An earlier turn may have left chains that it checked and did not take.
-        if self.sender.is_paused(cx.now)
-            || self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0
-        {
+        if self.queue.ring.window().is_empty() && self.queue.fill(BATCH) == 0 {
             return false;
         }
         let window = self.queue.ring.window();
+        let first_len = window
+            .chain(0)
+            .map(|it| it.readable.len().saturating_sub(HEADER_LEN).min(MAX_FRAME_LEN));
+        if !self.sender.may_send(first_len, cx.now) {
+            return false;
+        }
         for chain in window.chains(0) {
             chain.readable.prefetch(HEADER_LEN + HEAD_LEN);
         }
@@ -55,8 +59,19 @@ impl TxTask {
             }
             taken += ingress.take_run(window, taken, self.capabilities.checksum);
         }
-        self.queue.ring.complete_read(taken);
+        // A frame counts as sent only once it has reached all its ports.
+        self.queue.ring.complete_read(taken - usize::from(ingress.has_leftover()));
         ingress.finish();
+        true
+    }
+
+    #[cold]
+    fn carry_on(&mut self, cx: &mut Context<'_>) -> bool {
+        if let Some(mut ingress) = self.sender.begin(cx) {
+            ingress.carry_on();
+            self.queue.ring.complete_read((!ingress.has_leftover()).into());
+            ingress.finish();
+        }
         true
     }
 
@@ -71,17 +86,23 @@ impl TxTask {
 
 impl Task for TxTask {
     fn turn(&mut self, cx: &mut Context<'_>) -> bool {
-        let worked = if self.queue.is_retired { self.discard_batch() } else { self.send_batch(cx) };
+        let worked = if self.sender.leftover.is_some() {
+            self.carry_on(cx)
+        } else if self.queue.is_retired {
+            self.discard_batch()
+        } else {
+            self.send_batch(cx)
+        };
         self.queue.publish(cx.now);
         worked
     }
 
     fn park(&mut self) -> bool {
-        self.sender.pause.is_on() || self.queue.park()
+        self.sender.gate.is_closed() || self.queue.park()
     }
 
     fn alarm(&self) -> Option<Instant> {
-        self.sender.pause.alarm().into_iter().chain(self.queue.interrupt_due()).min()
+        self.sender.gate.alarm().into_iter().chain(self.queue.interrupt_due()).min()
     }
 
     fn unpark(&mut self) {
@@ -90,5 +111,9 @@ impl Task for TxTask {
 
     fn readable(&mut self, _: u64) {
         self.queue.count_kicks();
+    }
+
+    fn wind_down(&mut self) -> bool {
+        self.sender.leftover.is_none()
     }
 }

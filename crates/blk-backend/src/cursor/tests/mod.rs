@@ -126,10 +126,10 @@ fn an_aligned_request_is_one_call_on_guest_memory() {
 
 #[test]
 fn a_huge_request_is_cut_into_steps() {
-    Case::new(Method::Read, 0..2 * MIB + 512, CACHED).assert_ends_with(&[
-        read(0, guest(MIB)),
-        read(MIB, guest(MIB)),
-        read(2 * MIB, guest(512)),
+    Case::new(Method::Read, 0..2 * SLICE_LEN + 512, CACHED).assert_ends_with(&[
+        read(0, guest(SLICE_LEN)),
+        read(SLICE_LEN, guest(SLICE_LEN)),
+        read(2 * SLICE_LEN, guest(512)),
     ]);
 }
 
@@ -216,8 +216,8 @@ fn a_discard_leaves_the_edges_alone() {
 #[test]
 fn erasing_is_cut_into_steps_only_in_memory() {
     Case::new(Method::PunchHole, 0..2 * MIB, CACHED).assert_ends_with(&[punch_hole(0, 2 * MIB)]);
-    Case::new(Method::PunchHole, 0..2 * MIB, Geometry { in_memory: true, ..CACHED })
-        .assert_ends_with(&[punch_hole(0, MIB), punch_hole(MIB, MIB)]);
+    Case::new(Method::PunchHole, 0..2 * SLICE_LEN, Geometry { in_memory: true, ..CACHED })
+        .assert_ends_with(&[punch_hole(0, SLICE_LEN), punch_hole(SLICE_LEN, SLICE_LEN)]);
 }
 
 #[test]

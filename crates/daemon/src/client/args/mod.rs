@@ -83,7 +83,12 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
             found.with_context(|| format!("there is no device {}", name.escape_debug()))?;
         let (plugs, endpoint, ceiling, mac) = match &device.spec {
             Spec::Blk(blk) => (&mut vm.disks, &blk.endpoint, blk.options.queues, None),
-            Spec::Net(net) => (&mut vm.ports, &net.endpoint, net.guest.queue_pairs, net.port.mac),
+            Spec::Net(net) => (
+                &mut vm.ports,
+                &net.endpoint,
+                net.guest.queue_pairs,
+                net.port.macs.first().copied(),
+            ),
             Spec::Uplink(_) => bail!("{name} is an uplink, which no VMM connects to"),
         };
         let (vmm_listens, queues) = (endpoint.mode == Mode::Client, flags.queues.min(ceiling));
@@ -105,10 +110,11 @@ impl Flags {
     /// Each with the full path of its socket.
     fn known_devices(&self) -> anyhow::Result<Vec<(Device, String)>> {
         if let Some(path) = &self.config {
-            let with_socket =
-                |device: Device| (device.keys.get("socket").cloned().unwrap_or_default(), device);
-            let devices = config::read_file(path)?.devices.into_iter();
-            return Ok(devices.map(with_socket).map(|(socket, device)| (device, socket)).collect());
+            let with_socket = |device: Device| {
+                let socket = device.endpoint().map(|it| it.socket.to_string_lossy().into_owned());
+                (device, socket.unwrap_or_default())
+            };
+            return Ok(config::read_file(path)?.devices.into_iter().map(with_socket).collect());
         }
         let parse = |listed: &serde_json::Value| {
             Ok((parse_listed(listed)?, text(&listed["socket"]).to_owned()))

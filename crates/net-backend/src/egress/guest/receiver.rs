@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use gangway_packet::flow_hash;
+use gangway_packet::{Offload, flow_hash};
 use gangway_session::Virtqueue;
 
 use super::queue::RxQueue;
@@ -169,6 +169,11 @@ impl Receiver {
             }
         }
         need
+    }
+
+    /// Whether the guest is known here to take such a frame as it is.
+    pub(crate) fn takes(&self, offload: &Offload) -> bool {
+        self.queues.first().is_some_and(|(queue, _)| queue.ring.capabilities.cover(offload))
     }
 
     pub(crate) fn park(&mut self) -> bool {

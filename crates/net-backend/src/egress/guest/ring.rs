@@ -11,11 +11,9 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 use super::buffers::{Failure, Gathered, MAX_PREFETCH_LEN, refill, write};
 use crate::counters::Tally;
 use crate::egress::finish::Finisher;
-use crate::frame::{Frame, HEAD_LEN, Tail};
+use crate::frame::{Frame, HEAD_LEN, TURN_SEGMENTS, Tail};
 use crate::header::{self, HEADER_LEN, RECEIVE_FEATURES};
 
-/// Waiting frames delivered in a turn.
-const DRAIN_BATCH: usize = 64;
 const MAX_BACKLOG: usize = 1024;
 
 pub(super) struct RxRing {
@@ -157,13 +155,15 @@ impl RxRing {
         {
             return false;
         }
-        for _ in 0..DRAIN_BATCH {
+        let mut segments = 0;
+        while segments < TURN_SEGMENTS {
             let Some((&offload, bytes)) = self.backlog.front() else { break };
             let frame = Frame::private(offload, bytes);
             self.starved = !try_write(self.queue.as_mut(), self.mergeable, &frame, tally);
             if self.starved {
                 break;
             }
+            segments += frame.segments();
             self.backlog.pop();
         }
         self.backlog.len() < waiting

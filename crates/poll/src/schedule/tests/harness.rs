@@ -1,6 +1,7 @@
 //! A schedule on a made-up clock, with tasks that do as they are told and note what they are asked.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::schedule::Schedule;
 use crate::task::downcast;
-use crate::{Context, Spin, Task, TaskId};
+use crate::{Account, Context, Spin, Task, TaskId};
 
 /// The bounds of a budget. All times in these tests are microseconds since the start.
 pub(super) const LEAST: u64 = 100;
@@ -104,7 +105,11 @@ impl Harness {
 
     /// Adds a task that has no work, and returns its key.
     pub(super) fn add(&mut self, now: u64) -> usize {
-        let key = self.schedule.insert(Box::new(Puppet::default()), self.instant(now));
+        self.add_with(None, now)
+    }
+
+    pub(super) fn add_with(&mut self, account: Option<Arc<Account>>, now: u64) -> usize {
+        let key = self.schedule.insert(Box::new(Puppet::default()), account, self.instant(now));
         assert_eq!(self.asked(key), [Asked::Unpark]);
         key
     }
@@ -128,6 +133,7 @@ impl Harness {
     }
 
     pub(super) fn round(&mut self, now: u64) -> bool {
+        self.schedule.end_round(self.instant(now));
         self.schedule.round(self.instant(now), &mut self.reactor)
     }
 

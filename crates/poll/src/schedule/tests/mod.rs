@@ -2,14 +2,18 @@
 
 mod harness;
 
+use std::sync::Arc;
+
 use harness::Asked::{Park, Turn, Unpark, WindDown, Woken};
 use harness::{Harness, LEAST, MOST};
+
+use crate::{Account, TenantId};
 
 const DOZE: u64 = super::DOZE.as_micros() as u64;
 const REFILL: u64 = super::REFILL.as_micros() as u64;
 
 #[test]
-fn a_round_gives_each_task_one_turn_and_tells_whether_any_had_work() {
+fn a_round_gives_each_common_task_one_turn_and_tells_whether_any_had_work() {
     let mut harness = Harness::new();
     let keys = [harness.add(0), harness.add(0), harness.add(0)];
     harness.task(keys[1]).work = 2;
@@ -246,4 +250,39 @@ fn a_doze_ends_at_the_first_alarm_of_a_parked_or_a_backlogged_task() {
     assert_eq!(harness.idle_time(1000, 1000), Some(500));
     harness.set_alarm(backlogged, 1200);
     assert_eq!(harness.idle_time(1000, 1000), Some(200));
+}
+
+#[test]
+fn tenants_tasks_are_charged_for_their_rounds_and_follow_their_accounts() {
+    let mut harness = Harness::new();
+    let accounts = [(); 3].map(|()| Arc::new(Account::default()));
+    for account in &accounts {
+        let key = harness.add_with(Some(Arc::clone(account)), 0);
+        harness.task(key).work = u32::MAX;
+    }
+    let mut run = |rounds: std::ops::Range<u64>| {
+        let before = accounts.each_ref().map(|account| account.poller_time());
+        rounds.for_each(|round| assert!(harness.round(10 * round)));
+        [0, 1, 2].map(|at| (accounts[at].poller_time() - before[at]).as_micros().div_ceil(500) / 2)
+    };
+    assert_eq!(run(0..3001), [10, 10, 10]);
+    let together = TenantId::unique();
+    accounts[..2].iter().for_each(|account| account.assign(together, 1));
+    accounts[2].assign(TenantId::unique(), 4);
+    run(3001..4000);
+    assert_eq!(run(4000..7000), [3, 3, 24]);
+}
+
+#[test]
+fn a_tenants_task_is_parked_woken_and_recalled_like_any_other() {
+    let mut harness = Harness::new();
+    let [first, second] = [(); 2].map(|()| harness.add_with(Some(Arc::default()), 0));
+    assert_eq!(harness.run_until_parked(first, 1), LEAST);
+    assert_eq!(harness.idle_time(LEAST, LEAST), None);
+    harness.task(second).work = 1;
+    harness.wake(second, 200);
+    assert!(harness.round(200) && !harness.round(201));
+    harness.recall(first, 202);
+    harness.round(202);
+    assert!(harness.returned().is_some());
 }
