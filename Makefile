@@ -11,7 +11,7 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 IGNORED_TESTS = cargo test --workspace --locked $(AS_ROOT) --test black-box -- \
 	--ignored --test-threads=1 --show-output
 
-.PHONY: build install deb demo check check-all test test-package guest-kernel test-guest soak fuzz bench bench-stock bench-guests lint guest-tools
+.PHONY: build install deb demo check check-all test test-package guest-kernel test-guest soak fuzz bench bench-stock bench-guests lint guest-tools probe-guest
 
 build:
 	@$(INSTALL) build
@@ -74,13 +74,11 @@ bench:
 	cargo bench --locked $(AS_ROOT) --bench peers -- "$(ONLY)" $(FLAGS)
 
 # Builds no kernel. ONLY is how a name goes on after "stock: ".
-bench-stock: $(GUEST)/initramfs
-	@$(INSTALL) build
+bench-stock: $(GUEST)/initramfs probe-guest
 	cargo bench --locked $(AS_ROOT) --bench peers -- "stock: $(ONLY)" --guests $(FLAGS)
 
-bench-guests: $(GUEST)/initramfs
-	@$(INSTALL) build kernel servers
-	cargo build --profile guest-tools --locked --package gangway-probe
+bench-guests: $(GUEST)/initramfs probe-guest
+	@$(INSTALL) kernel servers
 	@scripts/build-servers-guest.sh $(GUEST)/servers $(TOOLS)/probe
 	cargo bench --locked $(AS_ROOT) --bench peers -- "$(ONLY)" --guests $(FLAGS)
 
@@ -88,10 +86,15 @@ lint:
 	@$(INSTALL) build lint
 	cargo fmt --check
 	cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
-	shellcheck .ci/run scripts/*.sh guest-driver/linux/*.sh packaging/*.sh packaging/debian/p*
+	shellcheck .ci/run scripts/*.sh guest-driver/linux/*.sh packaging/*.sh packaging/libvirt-hook packaging/debian/p*
 
 guest-tools:
 	@$(INSTALL) guest
+
+probe-guest:
+	@$(INSTALL) build guest
+	cargo build --profile guest-tools --locked --package gangway-probe
+	@scripts/build-guest.sh $(GUEST)/probe $(TOOLS)/probe
 
 $(GUEST)/initramfs: scripts/build-guest.sh scripts/guest-init.sh scripts/guest-shell.sh | guest-tools
 	@scripts/build-guest.sh $(GUEST)

@@ -142,10 +142,15 @@ fn add_ports(cases: &mut Vec<Case>) {
 
 fn add_linux(cases: &mut Vec<Case>) {
     cases.push(Set::Default.case("linux: TCP, port to port, 1448 B", linux::port_to_port));
-    cases.extend([("1448 B", 1), ("64 KB", linux::MOST_SEGMENTS)].map(|(name, segments)| {
-        let name = format!("linux: TCP from a TAP, {name}");
-        Set::Default.case(name, move |bench| linux::from_tap(bench, segments))
-    }));
+    for (size, segments) in [("1448 B", 1), ("64 KB", linux::MOST_SEGMENTS)] {
+        let from = |join| move |bench: &Bench| linux::from_tap(bench, segments, join);
+        let into = move |bench: &Bench| linux::into_tap(bench, segments);
+        cases.extend([
+            Set::Default.case(format!("linux: TCP from a TAP, {size}"), from(" --uplink ")),
+            Set::Default.case(format!("wired: from the TAP, {size}"), from(",")),
+            Set::Default.case(format!("wired: into the TAP, {size}"), into),
+        ]);
+    }
     cases.extend([64, 1500].map(|len| {
         let name = format!("linux: UDP, two queue pairs, {len} B");
         Set::Default.case(name, move |bench| linux::two_pairs(bench, len))
@@ -157,6 +162,8 @@ fn add_guests(cases: &mut Vec<Case>) {
         Set::Guests.case("stock: download", stock::download),
         Set::Guests.case("stock: upload", stock::upload),
         Set::Guests.case("stock: disk, 4 KiB reads, depth 32", stock::disk),
+        Set::Guests.case("stock: short connections, 1 queue pair", |it| stock::connections(it, 1)),
+        Set::Guests.case("stock: short connections, 2 queue pairs", |it| stock::connections(it, 2)),
         Set::Guests.case("stock: BBR sender", stock::paced_download),
         Set::Guests.case("stock: round trips, 64 B", stock::short_round_trips),
         Set::Guests.case("stock: round trips, 16 KiB", stock::long_round_trips),

@@ -15,6 +15,7 @@ put() {
 install -D -m 755 "$binary" "$root$prefix/bin/gangway"
 sed "s|/usr/bin/|$prefix/bin/|" gangway.service | put lib/systemd/system/gangway.service
 sed -f instance.sed "$root$prefix/lib/systemd/system/gangway.service" | put lib/systemd/system/gangway@.service
+install -D -m 755 -t "$root$prefix/share/gangway" libvirt-hook
 put lib/sysusers.d/gangway.conf <gangway.sysusers
 "$binary" man | sed "s|/usr/share/|$prefix/share/|" | gzip -9n | put share/man/man8/gangway.8.gz
 "$binary" completions bash | put share/bash-completion/completions/gangway

@@ -16,7 +16,7 @@ installed_version() {
     dpkg-query -W -f '${db:Status-Status} ${Version}' "$1" 2>/dev/null | sed -n 's/^installed //p' || true
 }
 
-# Debian 12 has QEMU 10 and Linux 6.12 as backports, at the mirror that apt already uses.
+# Debian 12 has QEMU 10, libvirt 11 and Linux 6.12 as backports, at the mirror that apt already uses.
 enable_backports() {
     # shellcheck disable=SC2016 # apt expands these
     local release='$(RELEASE)' uri='$(REPO_URI)' mirror
@@ -53,7 +53,10 @@ for job in "$@"; do
     series-guest) wanted+=(wireguard-tools) ;;
     servers) wanted+=(openssl redis-tools) ;;
     lint) wanted+=(g++ shellcheck) ;;
-    operator) wanted+=(dnsmasq-base libvirt0 libxml2-utils tcpdump tmux) ;;
+    operator)
+        wanted+=(apparmor dnsmasq-base libxml2-utils nftables tcpdump tmux)
+        wanted_qemu+=(libvirt-clients libvirt-daemon{,-driver-qemu,-log})
+        ;;
     deb) wanted+=(binutils dpkg-dev) ;;
     manual) wanted+=(groff-base) ;;
     fuzz) wanted+=(g++) ;;
@@ -71,7 +74,9 @@ for package in "${wanted[@]}"; do
     [[ -n $(installed_version "$package") ]] || missing+=("$package")
 done
 for package in "${wanted_qemu[@]}"; do
-    dpkg --compare-versions "$(installed_version "$package")" ge 1:10 || missing_qemu+=("$package")
+    # QEMU 10 has an epoch, and libvirt 10 none.
+    version=$(installed_version "$package")
+    dpkg --compare-versions "${version#*:}" ge 10 || missing_qemu+=("$package")
 done
 ((${#missing[@]} + ${#missing_qemu[@]})) || exit 0
 

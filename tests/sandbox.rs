@@ -7,13 +7,16 @@ use gangway_rig::Network;
 use crate::support::*;
 
 const CHOWN_AND_DAC_OVERRIDE: u64 = 0b11;
-const NET_ADMIN: u64 = 1 << 12;
+const NET_ADMIN_AND_NAMESPACES: u64 = 1 << 12 | 1 << 19 | 1 << 21;
 const NET_RAW_IPC_LOCK_AND_BPF: u64 = 1 << 13 | 1 << 14 | 1 << 39;
 
 #[test]
 fn every_thread_is_filtered_and_only_those_that_add_devices_have_any_capability() {
-    assert_confined("tap=tap0", CHOWN_AND_DAC_OVERRIDE | NET_ADMIN);
-    assert_confined("xdp=nic0", CHOWN_AND_DAC_OVERRIDE | NET_ADMIN | NET_RAW_IPC_LOCK_AND_BPF);
+    assert_confined("tap=tap0", CHOWN_AND_DAC_OVERRIDE | NET_ADMIN_AND_NAMESPACES);
+    assert_confined(
+        "xdp=nic0",
+        CHOWN_AND_DAC_OVERRIDE | NET_ADMIN_AND_NAMESPACES | NET_RAW_IPC_LOCK_AND_BPF,
+    );
 }
 
 fn assert_confined(uplink: &str, capabilities: u64) {

@@ -7,7 +7,7 @@ use gangway_rig::{Guest, GuestConfig};
 use rustix::process::Pid;
 use tempfile::TempDir;
 
-use super::site::{Device, ONE_CPU, Vm, Work, Workload, make_disk, tmpfs};
+use super::site::{Device, Vm, Work, Workload, make_disk, tmpfs};
 use crate::Bench;
 use crate::bench::pin_thread;
 
@@ -33,15 +33,23 @@ pub struct BuiltIn<'a> {
 }
 
 impl<'a> BuiltIn<'a> {
-    /// Boots a guest with the device that `workload` takes, and warms it up. `number` sets it apart
-    /// from the other guests. The host sends it wire-sized segments, with CUBIC.
-    pub fn new(bench: &'a Bench, workload: Workload, number: u8, setting: Setting) -> Self {
+    /// Boots a guest with the device that `workload` takes, and warms it up. It must have a vCPU
+    /// for each of its queue `pairs`. The host sends it wire-sized segments, with CUBIC.
+    pub fn new(
+        bench: &'a Bench,
+        workload: Workload,
+        guest: GuestConfig<'_>,
+        pairs: usize,
+        setting: Setting,
+    ) -> Self {
+        let (number, queues) = (guest.number, format!("mq=on,vectors={}", 2 * pairs + 2));
+        let queues = if pairs > 1 { &queues } else { "mq=off" };
         let Setting { backend, device, poll_nanos, .. } = setting;
         let (directory, tap) = (tmpfs(), format!("tap{number}"));
         let devices = match workload.device {
             Device::Net => format!(
-                "-netdev tap,id=net,ifname={tap},script=no,downscript=no,{backend} \
-                 -device virtio-net-pci,netdev=net,romfile=,{CONFIDENTIAL},{device}"
+                "-netdev tap,id=net,ifname={tap},script=no,downscript=no,queues={pairs},{backend} \
+                 -device virtio-net-pci,netdev=net,romfile=,{queues},{CONFIDENTIAL},{device}"
             ),
             Device::Disk => {
                 make_disk(&directory.path().join("disk.img"));
@@ -52,8 +60,8 @@ impl<'a> BuiltIn<'a> {
                 )
             }
         };
-        let machine = &format!("{} -name debug-threads=on {devices}", ONE_CPU.machine);
-        let mut vm = Vm::boot(bench, directory.path(), GuestConfig { number, machine, ..ONE_CPU });
+        let machine = &format!("{} -name debug-threads=on {devices}", guest.machine);
+        let mut vm = Vm::boot(bench, directory.path(), GuestConfig { machine, ..guest });
         if workload.device == Device::Net {
             let network = &bench.network;
             // QEMU stops reading while the guest's ring is full, so frames wait on the TAP.
@@ -65,7 +73,8 @@ impl<'a> BuiltIn<'a> {
         }
         (workload.prepare)(&mut vm.guest);
         vm.guest.stop_counting_bounces();
-        move_io_threads(vm.guest.qemu.id(), bench.backend_cpu);
+        let vcpus = move_io_threads(vm.guest.qemu.id(), bench.backend_cpu);
+        assert_eq!(vcpus, pairs, "the vCPUs cannot be told from QEMU's other threads");
 
         let peer = Self { bench, workload, vm: vm.into(), _directory: directory };
         peer.run();
@@ -77,9 +86,10 @@ impl<'a> BuiltIn<'a> {
     }
 }
 
-/// All of QEMU's threads but the vCPU do the daemon's work, so they get its core. Those that they
-/// start later inherit it, and vhost-net's worker is a thread of QEMU from Linux 6.4 on.
-fn move_io_threads(qemu: u32, cpu: usize) {
+/// All of QEMU's threads but the vCPUs do the daemon's work, so they get its core. Those that they
+/// start later inherit it, and vhost-net's worker is a thread of QEMU from Linux 6.4 on. Returns the
+/// number of vCPUs.
+fn move_io_threads(qemu: u32, cpu: usize) -> usize {
     let mut vcpus = 0;
     for thread in fs::read_dir(format!("/proc/{qemu}/task")).expect("QEMU is alive").flatten() {
         // A helper thread may have ended meanwhile.
@@ -91,5 +101,5 @@ fn move_io_threads(qemu: u32, cpu: usize) {
             pin_thread(Some(id.expect("a thread has a number")), cpu);
         }
     }
-    assert_eq!(vcpus, 1, "the vCPU cannot be told from QEMU's other threads");
+    vcpus
 }

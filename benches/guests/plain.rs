@@ -27,6 +27,15 @@ pub const UPLOAD: Workload = Workload {
 pub const ROUND_TRIPS: Workload =
     Workload { name: "round trips", operations: "round trips", run: round_trips, ..DOWNLOAD };
 pub const LONG_ROUND_TRIPS: Workload = Workload { run: long_round_trips, ..ROUND_TRIPS };
+pub const CONNECTIONS: Workload = Workload {
+    name: "short connections",
+    operations: "connections",
+    prepare: |guest| {
+        guest.run("probe answer 0.0.0.0:80 >/dev/null 2>&1 & until netstat -ltn | grep :80; do sleep 0.1; done");
+    },
+    run: connect_often,
+    ..DOWNLOAD
+};
 pub const DEEP_READS: Workload = Workload {
     name: "reads, depth 32",
     operations: "requests",
@@ -133,6 +142,27 @@ fn exchange(stream: &mut TcpStream, block: &mut [u8]) -> io::Result<()> {
 
 fn round_trips(vm: &mut Vm) -> Work {
     converse(vm, |host| netcat(host, "dd bs=64"), Ok, (64, exchange), |_| Ok(()))
+}
+
+/// Each of 16 clients connects, has 64 bytes echoed, and waits for the guest to close.
+fn connect_often(vm: &mut Vm) -> Work {
+    const LEN: usize = 64;
+    let (address, start) = (vm.address.as_str(), Instant::now());
+    let client = || {
+        let mut count = 0.0;
+        while start.elapsed() < PERIOD {
+            let mut stream = TcpStream::connect((address, 80))?;
+            stream.write_all(&[7; LEN])?;
+            assert_eq!(stream.read_to_end(&mut Vec::new())?, LEN);
+            count += 1.0;
+        }
+        io::Result::Ok(count)
+    };
+    let operations: f64 = std::thread::scope(|scope| {
+        let counts = [(); 16].map(|()| scope.spawn(client)).map(|client| client.join());
+        counts.into_iter().map(|it| it.expect("no client panics").expect("the guest goes on")).sum()
+    });
+    Work { operations, bytes: operations * LEN as f64, seconds: start.elapsed().as_secs_f64() }
 }
 
 /// The guest answers once it has the whole request, which is twelve segments.

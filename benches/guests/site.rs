@@ -21,6 +21,8 @@ const FIRST_NUMBER: u8 = 2;
 pub enum Uplink {
     Tap,
     Xdp,
+    /// There is none: the one guest's port is wired to a TAP.
+    Wire,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,7 +90,6 @@ pub struct Counts {
     pub frames_from_uplink: f64,
     /// Segments that were merged straight into the guest's buffers.
     pub merged_in_place: f64,
-    /// Frames that a read of the TAP put straight there.
     /// Frames whose first segment waited in the coalescer, and the sum of those waits.
     pub held_frames: f64,
     pub held_nanos: f64,
@@ -123,19 +124,23 @@ impl<'a> Site<'a> {
         guests: &[GuestConfig<'_>],
     ) -> Self {
         let directory = tmpfs();
-        let (spec, link) = match uplink {
-            Uplink::Tap => ("tap=tap0", "tap0"),
+        let (mut devices, wire, link) = match uplink {
+            Uplink::Tap => ("--uplink tap=tap0,name=uplink".to_owned(), "", "tap0"),
             Uplink::Xdp => {
                 bench.network.lay_cable(1);
-                ("xdp=nic0", "far0")
+                ("--uplink xdp=nic0,name=uplink".to_owned(), "", "far0")
+            }
+            Uplink::Wire => {
+                bench.network.ip("tuntap add tap0 mode tap");
+                bench.network.ip("link set tap0 up");
+                (String::new(), ",tap=tap0", "tap0")
             }
         };
-        let mut devices = format!("--uplink {spec},name=uplink");
         for number in (FIRST_NUMBER..).take(guests.len()) {
             make_disk(&directory.path().join(format!("{number}.img")));
             devices += &format!(
                 " --blk socket=disk{number}.sock,path={number}.img \
-                  --net socket=net{number}.sock,mac=52:54:00:00:00:{number:02x}"
+                  --net socket=net{number}.sock,mac=52:54:00:00:00:{number:02x}{wire}"
             );
         }
         let daemon = bench.start_daemon(directory.path(), &devices);

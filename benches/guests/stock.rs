@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use gangway_rig::{GuestConfig, Image};
+
 use super::built_in::{BuiltIn, Setting};
-use super::plain::{DEEP_READS, DOWNLOAD, LONG_ROUND_TRIPS, ROUND_TRIPS, UPLOAD};
-use super::site::{Counts, Device, ONE_CPU, Site, Uplink, Workload};
+use super::plain::{CONNECTIONS, DEEP_READS, DOWNLOAD, LONG_ROUND_TRIPS, ROUND_TRIPS, UPLOAD};
+use super::site::{Counts, Device, Site, Uplink, Workload};
 use crate::Bench;
 use crate::disks::{Store, TestImage};
 use crate::report::Table;
@@ -66,6 +68,10 @@ const MERGING: [Count; 3] = [
 
 struct Race<'a> {
     workload: Workload,
+    uplink: Uplink,
+    image: Image,
+    /// The guest has a vCPU for each.
+    pairs: usize,
     /// The congestion control with which the host sends to the daemon's guest.
     sender: &'a str,
     ours: &'a [Changes],
@@ -75,12 +81,23 @@ struct Race<'a> {
 
 impl Race<'_> {
     fn of(workload: Workload) -> Self {
-        Self { workload, sender: "cubic", ours: &[DEFAULTS], peers: &[], counts: &[] }
+        Self {
+            workload,
+            uplink: Uplink::Tap,
+            image: Image::Stock,
+            pairs: 1,
+            sender: "cubic",
+            ours: &[DEFAULTS],
+            peers: &[],
+            counts: &[],
+        }
     }
 
     /// Returns a table of rates, and then one for each count.
     fn run(&self, bench: &Bench) -> Vec<Table> {
-        let site = &Site::new(bench, Uplink::Tap, self.workload, &[ONE_CPU]);
+        let machine = &format!("-smp {}", self.pairs);
+        let guest = GuestConfig { machine, image: self.image, ..GuestConfig::BARE };
+        let site = &Site::new(bench, self.uplink, self.workload, &[guest]);
         site.set_congestion_control(self.sender);
         site.send_wire_sized_segments();
         site.warm_up();
@@ -95,7 +112,13 @@ impl Race<'_> {
             }));
         }
         for (number, setting) in (FIRST_PEER..).zip(self.available_peers()) {
-            let peer = BuiltIn::new(bench, self.workload, number, setting);
+            let peer = BuiltIn::new(
+                bench,
+                self.workload,
+                GuestConfig { number, ..guest },
+                self.pairs,
+                setting,
+            );
             contenders.push(Contender::new(setting.name, move || {
                 let mut figures = vec![peer.run().rate()];
                 // A peer has no counts, and its rows leave their tables below.
@@ -134,6 +157,12 @@ pub fn download(bench: &Bench) -> Vec<Table> {
 
 pub fn upload(bench: &Bench) -> Vec<Table> {
     Race { peers: &NET_FOR_BULK, ..Race::of(UPLOAD) }.run(bench)
+}
+
+pub fn connections(bench: &Bench, pairs: usize) -> Vec<Table> {
+    let (uplink, image) = (Uplink::Wire, Image::StockWithProbe);
+    let peers = &[NET_AT_ONCE, NET_ON_TIMER, NET_WITHOUT_IOEVENTFD];
+    Race { uplink, image, pairs, peers, ..Race::of(CONNECTIONS) }.run(bench)
 }
 
 pub fn disk(bench: &Bench) -> Vec<Table> {

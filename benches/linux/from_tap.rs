@@ -33,8 +33,8 @@ struct Reading {
     gigabits_a_second: f64,
 }
 
-/// `segments` is how many each frame holds.
-pub fn from_tap(bench: &Bench, segments: usize) -> Vec<Table> {
+/// `segments` is how many each frame holds. `join` goes between the port's keys and `tap=`.
+pub fn from_tap(bench: &Bench, segments: usize, join: &str) -> Vec<Table> {
     // Either burst takes about 10 ms to read, and is far larger than the caches.
     let (distinct, times) = if segments == 1 { (1024, QUEUE_LEN / 1024) } else { (32, 125) };
     let frames = stream::frames(distinct, segments);
@@ -42,7 +42,7 @@ pub fn from_tap(bench: &Bench, segments: usize) -> Vec<Table> {
 
     let gangway = Contender::new("gangway", || {
         let (directory, tap) = (scratch(), Tap::new(&bench.network));
-        let devices = format!("--net socket=b.sock,mac=02:00:00:00:00:02 --uplink tap={NAME}");
+        let devices = format!("--net socket=b.sock,mac=02:00:00:00:00:02{join}tap={NAME}");
         let daemon = bench.start_daemon(directory.path(), &devices);
         let mut sink = Sink::connect(&daemon.path("b.sock"));
         let mut sender = tap.sender(&frames).expect("the TAP takes a packet socket");

@@ -5,7 +5,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use gangway_blk_backend::{BlkDevice, BlkOptions, Disk, OnFull, Store};
-use gangway_net_backend::{GuestOptions, NetDevice, PortOptions, Rates, Rules, Switches};
+use gangway_net_backend::{
+    Attachment, GuestOptions, NetDevice, PortOptions, Rates, Rules, Switches,
+};
 use gangway_poll::Pool;
 use gangway_rig::nic::Nic;
 use gangway_session::Device;
@@ -44,7 +46,8 @@ pub(crate) fn port(vlan: Option<u16>, switches: &Switches) -> NetDevice {
 
 pub(crate) fn filtered_port(vlan: Option<u16>, ips: &[&str], switches: &Switches) -> NetDevice {
     let port = PortOptions {
-        switch: "fuzz".into(),
+        attachment: Attachment::Switch("fuzz".into()),
+        is_down: false,
         vlan,
         macs: Vec::new(),
         ips: ips.iter().map(|ip| ip.parse().unwrap()).collect(),

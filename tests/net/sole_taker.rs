@@ -19,7 +19,7 @@ fn large(flow: Flow) -> (Header, Vec<u8>) {
 }
 
 /// A large frame for station 3.
-fn foreign() -> (Header, Vec<u8>) {
+pub fn foreign() -> (Header, Vec<u8>) {
     let (header, mut frame) = large(FLOWS[0]);
     frame[..6].copy_from_slice(&mac(3));
     frame[5000..][..SECRET.len()].copy_from_slice(SECRET);
@@ -27,7 +27,7 @@ fn foreign() -> (Header, Vec<u8>) {
 }
 
 /// Sends large frames until one of them is read in place.
-fn await_fast_path(host: &Host, wire: &mut Sender, nic: &mut Nic) {
+pub fn await_fast_path(host: &Host, wire: &mut Sender, nic: &mut Nic) {
     let (before, sent) = (host.counter("b", "read_in_place"), large(FLOWS[0]));
     wait_until("a frame is read in place", || {
         wire.send_one(sent.0, &sent.1);

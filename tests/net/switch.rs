@@ -5,7 +5,7 @@ use gangway_rig::wait_until;
 use crate::support::*;
 
 /// Sends a frame from one port, and returns the ports that it reached.
-fn reach(nics: &mut [Nic], port: usize, from: u8, to: u8) -> Vec<usize> {
+pub fn reach(nics: &mut [Nic], port: usize, from: u8, to: u8) -> Vec<usize> {
     let sent = frame(from, to, 200);
     nics[port].send(&sent);
     let received = nics

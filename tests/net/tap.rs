@@ -109,7 +109,7 @@ fn a_tap_that_is_deleted_takes_nothing_else_with_it() {
     network.ip("link delete tap0");
     nic.send(&frame(2, 1, 60));
     host.wait_for_counter("tap0", "rx_dropped_offline", 1);
-    host.wait_for_log("the TAP is gone");
+    host.wait_for_log("the interface tap0 is missing");
     assert_idle(&host);
 }
 

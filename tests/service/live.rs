@@ -34,7 +34,7 @@ fn devices_come_and_go_live_and_outlast_a_crash() {
     ["--force disk", "--force net", "tap0"]
         .into_iter()
         .for_each(|name| _ = host.control("remove", name));
-    assert!(!host.path("disk.sock").exists() && host.control("list", "").is_empty());
+    assert!(!host.path("disk.sock").exists() && states(&host).is_empty());
     run(command("qemu-io", "-f raw -c flush").arg(host.path("disk.img")));
     wait_until("the TAP is gone", || !network.ip("link").contains("tap0"));
 }
@@ -58,7 +58,7 @@ fn an_addition_that_cannot_work_is_refused_and_leaves_nothing() {
         assert!(states(&host) == before && !host.path("a.sock").exists(), "{arguments}");
     }
     assert_daemon_refuses(&host, "remove", "nobody", "there is no device nobody");
-    assert_daemon_refuses(&host, "set", "east vlan=5", "vlan cannot change live");
+    assert_daemon_refuses(&host, "set", "east queues=5", "queues cannot change live");
     assert_daemon_refuses(&host, "set", "east iops=5", "unknown key 'iops'");
 }
 

@@ -2,7 +2,10 @@
 
 mod args;
 mod config_file;
+mod libvirt;
 mod live;
+mod messages;
 mod package;
 mod reload;
 mod seeing;
+mod vms;

@@ -81,6 +81,7 @@ fn the_metrics_pass_promtool_and_stay_on_loopback() {
         for (field, _) in device.as_object().unwrap().iter().filter(|(_, value)| value.is_u64()) {
             let part = match (field.as_str(), field.split_once("_dropped_")) {
                 (_, Some((_, cause))) => format!("cause=\"{cause}\""),
+                ("size", _) => "gangway_disk_size_bytes{".into(),
                 ("poller_nanos", _) => "gangway_device_poller_seconds_total{".into(),
                 _ if field.starts_with("latency") => "gangway_request_latency_seconds_sum{".into(),
                 _ => format!("gangway_{}_total{{", field.replace("nanos", "seconds")),

@@ -110,6 +110,16 @@ impl Disk {
         self.sectors.load(Acquire)
     }
 
+    /// The bytes that the guest sees.
+    pub fn size(&self) -> u64 {
+        self.sectors() * SECTOR_LEN
+    }
+
+    /// The bytes at the image's end that make no whole block.
+    pub fn unserved_tail(&self) -> u64 {
+        self.image().map_or(0, |image| image.len() % u64::from(self.options.block_len))
+    }
+
     pub fn image(&self) -> Option<&Image> {
         match &self.store {
             Store::Image(image) => Some(image),
@@ -209,13 +219,18 @@ impl Disk {
         }
     }
 
-    /// Grows the store to `len` or, with none, takes over the size that the store has by now.
-    /// Returns the disk's size, and whether a VMM was told. It blocks.
-    pub fn resize(&self, len: Option<u64>) -> Result<(u64, bool), ResizeError> {
+    /// Grows the store to `len` and then by `growth`. With neither, it takes over the size that the
+    /// store has by now. Returns the disk's size, and whether a VMM was told. It blocks.
+    pub fn resize(
+        &self,
+        len: Option<u64>,
+        growth: Option<u64>,
+    ) -> Result<(u64, bool), ResizeError> {
         let _one_at_a_time = self.resizing.lock();
+        let len = growth.map(|more| len.unwrap_or(self.size()).saturating_add(more)).or(len);
         let block_len = self.options.block_len;
         let present = match &self.store {
-            Store::Null { .. } => self.sectors() * SECTOR_LEN,
+            Store::Null { .. } => self.size(),
             Store::Image(image) => image.measure()?,
         };
         let len = match len {
@@ -227,7 +242,7 @@ impl Disk {
         };
         // The store may have been cut short beneath us.
         if sectors_in(len, block_len) < self.sectors() {
-            return Err(ResizeError::WouldShrink(self.sectors() * SECTOR_LEN));
+            return Err(ResizeError::WouldShrink(self.size()));
         }
         if let Store::Image(image) = &self.store {
             if len > present && (image.read_only || image.geometry.is_device) {
@@ -239,7 +254,7 @@ impl Disk {
             image.adopt_len(len, present, &self.counters.syncs)?;
         }
         self.sectors.store(sectors_in(len, block_len), Release);
-        Ok((self.sectors() * SECTOR_LEN, self.status.config_notice.announce()))
+        Ok((self.size(), self.status.config_notice.announce()))
     }
 }
 

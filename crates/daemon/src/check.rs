@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use gangway_blk_backend::LockHolder;
-use gangway_net_backend::Link;
+use gangway_net_backend::{Link, Location, Sighting};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use crate::client::Daemon;
-use crate::config::{self, Claims, Device, Flags, Mode, Origin, Spec, UplinkKind, Whereabouts};
+use crate::config::{
+    self, Claims, Device, Flags, Kind, Mode, Origin, Spec, UplinkKind, UplinkSpec, Whereabouts,
+};
 use crate::host::Plan;
 use crate::inspect::{open_unlocked, silence, survey};
 use crate::socket::{self, Occupant};
@@ -108,19 +110,37 @@ fn examine(device: &Device) -> anyhow::Result<Findings> {
             }
         };
     }
-    if let Spec::Uplink(uplink) = &device.spec {
-        let name = &uplink.interface;
-        match (Link::of(name), uplink.kind) {
-            (Some(Link::Missing), UplinkKind::Xdp) => {
-                bail!(device.blame("xdp", format!("there is no interface {name}")))
-            }
-            (Some(Link::Down), _) | (Some(Link::NoCarrier), UplinkKind::Xdp) => {
-                findings.warnings.push(format!("the interface {name} is down"));
-            }
-            _ => {}
-        }
-    }
+    examine_interface(device, &mut findings)?;
     Ok(findings)
+}
+
+fn examine_interface(device: &Device, findings: &mut Findings) -> anyhow::Result<()> {
+    let Some((name, kind)) = device.interface() else { return Ok(()) };
+    let look =
+        |at: &Location| Sighting::at(at).map_err(|error| format!("cannot look at {at}: {error}"));
+    let is_wire = device.kind == Kind::Net;
+    // The daemon may have rights that this process lacks.
+    let Ok(seen) = look(name).map_err(|warning| findings.warnings.push(warning)) else {
+        return Ok(());
+    };
+    match (seen.link, kind) {
+        (Link::Missing, _) if is_wire => {
+            findings.warnings.push(format!("the interface {name} is missing"))
+        }
+        (Link::Missing, _) if kind == UplinkKind::Xdp || seen.namespace.is_none() => {
+            bail!(device.blame(kind.key(), format!("there is no interface {name}")))
+        }
+        (Link::Down, _) | (Link::NoCarrier, UplinkKind::Xdp) => {
+            findings.warnings.push(format!("the interface {name} is down"));
+        }
+        _ => {}
+    }
+    if let Spec::Uplink(UplinkSpec { bridge: Some(bridge), .. }) = &device.spec
+        && look(&name.sibling(bridge)).is_ok_and(|seen| seen.link == Link::Missing)
+    {
+        bail!(device.blame("bridge", format!("there is no bridge {bridge}")));
+    }
+    Ok(())
 }
 
 fn examine_image(device: &Device, findings: &mut Findings) -> anyhow::Result<()> {

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::client::{Question, args, capture, top};
-use crate::config::{Flags, Keys, Kind, parse_keys, size};
+use crate::client::devices::NewSize;
+use crate::client::{Question, args, capture, top, vm};
+use crate::config::{Flags, Keys, Kind, NO_SPACES, parse_keys};
 
 /// Serves vhost-user net and blk devices to confidential VMs.
 #[derive(Parser)]
@@ -27,9 +28,14 @@ pub enum Command {
     /// Check what this host offers `serve`, and say how to improve it
     Doctor(Flags),
     /// List the devices, and why any cannot work
-    List(Question),
+    List {
+        #[command(flatten)]
+        question: Question,
+        /// Only this device
+        name: Option<String>,
+    },
     /// Add a device, which then survives restarts
-    #[command(after_help = SPEC_HELP)]
+    #[command(after_help = add_help())]
     Add {
         #[command(flatten)]
         question: Question,
@@ -47,8 +53,15 @@ pub enum Command {
         /// Even if a VMM is using it
         #[arg(long)]
         force: bool,
+        /// Also delete an uplink's TAP
+        #[arg(long)]
+        delete_tap: bool,
     },
-    /// Change a device's share, rate limits, filters or coalescing under its guest
+    /// Add all devices of a VM from a file, or none
+    Plug(vm::PlugFlags),
+    /// Remove all devices of a VM that has ended
+    Unplug(vm::Vm),
+    /// Change a device's share, limits, link, addresses or coalescing under its guest
     Set {
         #[command(flatten)]
         question: Question,
@@ -67,16 +80,20 @@ pub enum Command {
         question: Question,
         /// The disk's name
         name: String,
-        /// The new size, like 40G [default: the size that its file or device has by now]
-        #[arg(value_parser = size)]
-        size: Option<u64>,
+        /// The new size, like 40G, or what to add, like +10G [default: the size that its file or device has by now]
+        size: Option<NewSize>,
     },
     /// Read the configuration file again, like SIGHUP, and print what has changed
     Reload(Question),
     /// Print what a VMM must be given to use some devices
     Args(args::Flags),
     /// Print the counters
-    Stats(Question),
+    Stats {
+        #[command(flatten)]
+        question: Question,
+        /// Only this device
+        name: Option<String>,
+    },
     /// Watch rates, latency and the pollers' load
     Top(top::Flags),
     /// Write a port's frames as pcap, for tcpdump or Wireshark
@@ -95,14 +112,23 @@ Specs (write a comma in a value as two):
             [,block-size=SIZE][,discard=on|off][,iops=N][,bandwidth=SIZE]
             [,seg-max=N][,size-max=SIZE][,on-full=wait|fail][,resumes=ID]
   --net     socket=S[,DEVICE KEYS][,queues=PAIRS][,guest-offloads=on|off][,PORT KEYS]
-            [,mac=MAC]...[,ip=ADDRESS_OR_PREFIX]...[,link-local=on|off]
+            [,mac=MAC]...[,ip=ADDRESS_OR_PREFIX]...[,link-local=on|off][,tap=IFNAME[,netns=PATH]]
             [,coalesce=on|off][,coalesce-segments=N][,coalesce-hold=TIME][,coalesce-max-hold=TIME]
-  --uplink  tap=IFNAME or xdp=IFNAME [,name=N][,tenant=NAME][,weight=N][,PORT KEYS]
+  --uplink  tap=IFNAME[,bridge=NAME] or xdp=IFNAME
+            [,netns=PATH][,name=N][,vm=NAME][,tenant=NAME][,weight=N][,PORT KEYS]
   DEVICE KEYS
-            [,name=N][,mode=server|client][,incoming=on|off][,interrupt-delay=TIME]
+            [,name=N][,mode=server|client][,incoming=on|off][,interrupt-delay=TIME][,vm=NAME]
             [,socket-owner=USER][,socket-group=GROUP][,socket-mode=OCTAL][,tenant=NAME][,weight=N]
-  PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME][,isolated=on|off]
+  PORT KEYS [,switch=NAME][,vlan=ID][,max-macs=N][,mac-age=TIME][,isolated=on|off][,link=up|down]
             [,tx-rate=RATE][,rx-rate=RATE][,tx-pps=N][,rx-pps=N]";
+
+fn add_help() -> String {
+    let example = "Example:\n  gangway add blk socket=/run/gangway/db.sock,path=/dev/vg0/db";
+    let specs = ["blk", "net", "uplink"].iter().fold(SPEC_HELP.to_owned(), |text, kind| {
+        text.replace(&format!("--{kind}"), &format!("{kind}  "))
+    });
+    format!("{example}\n\n{specs}")
+}
 
 pub fn definition() -> clap::Command {
     Cli::command()
@@ -121,7 +147,12 @@ pub fn parse(arguments: impl Iterator<Item = OsString>) -> Result<Command, Strin
     let paragraphs = text.trim_start_matches("error: ").split("\n\n");
     let useful =
         paragraphs.take_while(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
-    let lines: Vec<String> =
+    let mut lines: Vec<String> =
         useful.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let stray = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    if error.kind() == ErrorKind::UnknownArgument && stray.contains('=') && !stray.starts_with('-')
+    {
+        lines.push(NO_SPACES.into());
+    }
     Err(lines.join("; "))
 }

@@ -21,7 +21,7 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
         pollers.iter().flat_map(Pool::pollers).map(|poller| poller.cpu()).collect();
     let nics = config.devices.iter().filter_map(|device| match &device.spec {
         Spec::Uplink(uplink) if matches!(uplink.kind, UplinkKind::Xdp) => {
-            Some(uplink.interface.as_str())
+            Some(uplink.interface.name.as_str())
         }
         _ => None,
     });
@@ -128,16 +128,16 @@ impl Sys<'_> {
             (Some(true), _) => Ok("KVM has SEV-SNP".into()),
             (_, Some(true)) => Ok("KVM has TDX".into()),
             (Some(false), _) => Err("SEV-SNP is off. Enable it in the firmware, and boot with kvm_amd.sev_snp=1".into()),
-            (_, Some(false)) => Err("TDX is off. Enable it in the firmware, and boot with kvm_intel.tdx=1".into()),
+            (_, Some(false)) => Err("TDX is off. Enable it in the firmware, and boot with nohibernate kvm_intel.tdx=1".into()),
             (None, None) => Err("KVM has neither, so only ordinary VMs can run. Load kvm_amd or kvm_intel on a kernel that has them".into()),
         }
     }
 
     fn posted_interrupts(&self) -> Finding {
         match (self.is_on("kvm_amd", "avic"), self.is_on("kvm_intel", "enable_apicv")) {
-            (Some(true), _) => Ok("AVIC is on, for the guests that KVM can give it to".into()),
+            (Some(true), _) => Ok("AVIC is on, but only for ordinary VMs. SEV guests never get it, so let those poll".into()),
             (_, Some(true)) => Ok("APICv is on".into()),
-            (Some(false), _) => Err("each interrupt costs an exit. Boot with kvm_amd.avic=1, or let guests poll".into()),
+            (Some(false), _) => Err("each interrupt costs an exit. Let guests poll. kvm_amd.avic=1 helps ordinary VMs, but no SEV guest".into()),
             (_, Some(false)) => Err("each interrupt costs an exit. Boot with kvm_intel.enable_apicv=1, or let guests poll".into()),
             (None, None) => Err("KVM does not say. Load kvm_amd or kvm_intel".into()),
         }

@@ -58,7 +58,7 @@ pub fn silence(device: &Device) -> String {
 pub fn open_unlocked(device: &Device) -> anyhow::Result<Option<Image>> {
     let open = |(path, options)| {
         Image::open(path, ImageOptions { read_only: true, lock: false, ..options })
-            .map_err(|error| device.blame("path", error))
+            .map_err(|error| device.blame_image(&error))
     };
     device.image().map(open).transpose()
 }

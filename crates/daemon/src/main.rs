@@ -23,7 +23,7 @@ mod threads;
 use std::process::ExitCode;
 
 use cli::Command;
-use client::{args, capture, devices, stats, top};
+use client::{args, capture, devices, stats, top, vm};
 
 fn main() -> ExitCode {
     let (code, message) = match cli::parse(std::env::args_os()).map(run) {
@@ -41,14 +41,20 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Serve(flags) => serve::run(flags),
         Command::Check(flags) => check::run(&flags),
         Command::Doctor(flags) => doctor::run(&flags),
-        Command::List(question) => devices::list(&question),
+        Command::List { question, name } => devices::list(&question, name),
         Command::Add { question, kind, spec } => devices::add(&question, kind, spec),
-        Command::Remove { question, name, force } => devices::remove(&question, name, force),
+        Command::Remove { question, name, force, delete_tap } => {
+            devices::remove(&question, name, force, delete_tap)
+        }
+        Command::Plug(flags) => vm::plug(&flags),
+        Command::Unplug(flags) => vm::unplug(&flags),
         Command::Set { question, name, keys, unset } => devices::set(&question, name, keys, unset),
-        Command::Resize { question, name, size } => devices::resize(&question, name, size),
+        Command::Resize { question, name, size } => {
+            devices::resize(&question, name, size.unwrap_or_default())
+        }
         Command::Reload(question) => devices::reload(&question),
         Command::Args(flags) => args::run(&flags),
-        Command::Stats(question) => stats::run(&question),
+        Command::Stats { question, name } => stats::run(&question, name),
         Command::Top(flags) => top::run(&flags),
         Command::Capture(flags) => capture::run(flags),
         Command::Completions { shell } => client::print(&manual::completions(shell)),

@@ -137,7 +137,9 @@ fn listen_with(socket: &OwnedFd, path: &Path, access: Access) -> anyhow::Result<
         if let Some(bits) = access.permissions {
             rustix::fs::chmod(by_fd(&file), bits.into())?;
         }
-        chown(by_fd(&file), access.owner, access.group).context("cannot set its owner or group")?;
+        chown(by_fd(&file), access.owner, access.group).context(
+            "cannot set its owner or group, which takes CAP_CHOWN, or for a group that the daemon is in it",
+        )?;
         Ok(rustix::fs::renameat_with(CWD, &draft, CWD, path, RenameFlags::NOREPLACE)?)
     };
     finish().inspect_err(|_| _ = fs::remove_file(&draft))

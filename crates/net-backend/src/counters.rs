@@ -7,7 +7,7 @@ gangway_session::counters! {
         merged_in_place, read_in_place, held_frames, held_nanos, throttled_nanos,
         tx_dropped_malformed, tx_dropped_spoofed, tx_dropped_vlan, tx_dropped_disabled,
         tx_dropped_link_local, tx_dropped_isolated, tx_dropped_ip_spoofed, tx_dropped_ip_service,
-        tx_dropped_ip_unchecked,
+        tx_dropped_ip_unchecked, tx_dropped_link_down, rx_dropped_link_down,
         rx_dropped_full, rx_dropped_unfit, rx_dropped_offline, rx_dropped_rate, rx_dropped_busy,
     }
 }

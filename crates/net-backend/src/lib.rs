@@ -12,7 +12,7 @@
 //! forward   one poller's switches, ports and mailboxes
 //! egress    hands frames out, to guests and uplinks
 //! sys       system calls, and all `unsafe`
-//! counters, frame, header, options, vlan
+//! counters, frame, header, location, options, vlan
 //! ```
 
 mod control;
@@ -22,15 +22,20 @@ mod forward;
 mod frame;
 mod header;
 mod ingress;
+mod location;
 mod options;
 mod sys;
 mod vlan;
 
-pub use control::{NetDevice, PortControl, Switches, Uplink};
+pub use control::{NetDevice, NicUplink, PortControl, Switches, TapPort};
 pub use counters::NetCounters;
 pub use forward::Observer;
 pub use gangway_packet::MacAddress;
 pub use gangway_reassembly::Rules;
 pub use gangway_switch::Prefix;
-pub use options::{GuestOptions, PortOptions, Rates};
-pub use sys::{Link, TapError, XdpError, check_interface_name};
+pub use location::Location;
+pub use options::{Attachment, GuestOptions, PortOptions, Rates};
+pub use sys::{
+    IfMissing, Link, SIOCBRADDIF, SIOCDEVPRIVATE, Sighting, Tap, TapError, XdpError,
+    check_interface_name, join_bridge,
+};

@@ -11,6 +11,7 @@ use gangway_session::DeviceStatus;
 use gangway_switch::{Addresses, IpFilter, Prefix};
 
 use crate::counters::NetCounters;
+use crate::location::Location;
 
 /// Per second.
 #[derive(Clone, Copy, Default)]
@@ -20,9 +21,19 @@ pub struct Rates {
     pub frames: Option<NonZeroU64>,
 }
 
+/// What a port leads to.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Attachment {
+    Switch(String),
+    /// Only this TAP. Inside, that is a switch of two ports.
+    Wire(Location),
+}
+
 #[derive(Clone)]
 pub struct PortOptions {
-    pub switch: String,
+    pub attachment: Attachment,
+    /// It sends and gets nothing.
+    pub is_down: bool,
     /// Makes it an access port, whose frames have no tags and belong to this VLAN.
     pub vlan: Option<u16>,
     /// The only addresses that the port may send from, if there are any. The first is its own.
@@ -40,6 +51,23 @@ pub struct PortOptions {
 }
 
 impl PortOptions {
+    /// For the TAP at the other end of a wire.
+    pub(crate) fn far_end(attachment: Attachment) -> Self {
+        Self {
+            attachment,
+            is_down: false,
+            vlan: None,
+            macs: Vec::new(),
+            ips: Vec::new(),
+            is_isolated: false,
+            link_local: None,
+            max_macs: 0,
+            mac_age: Duration::ZERO,
+            tx: Rates::default(),
+            rx: Rates::default(),
+        }
+    }
+
     pub(crate) fn for_switch(&self, number: usize) -> gangway_switch::Port {
         let addresses = match self.macs[..] {
             [] => Addresses::Learned { most: self.max_macs, age: self.mac_age },
@@ -52,6 +80,8 @@ impl PortOptions {
             addresses,
             ip_filter: is_filtered.then(|| Arc::new(IpFilter::new(&self.ips, &self.macs))),
             is_isolated: self.is_isolated,
+            is_wired: matches!(self.attachment, Attachment::Wire(_)),
+            is_down: self.is_down,
             may_send_link_local: self.link_local.unwrap_or(self.macs.is_empty() && !is_filtered),
         }
     }

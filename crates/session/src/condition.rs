@@ -20,6 +20,8 @@ pub enum Condition {
     StoreFailing,
     LinkDown,
     LinkGone,
+    /// Its TAP has been renamed, or has left for another namespace.
+    LinkMoved,
     OutOfFiles,
     OutOfThreads,
 }

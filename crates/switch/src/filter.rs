@@ -16,6 +16,9 @@ pub(crate) struct Checked {
 
 #[inline]
 pub(crate) fn check(from: &Port, head: &[u8], offload: &Offload) -> Result<Checked, Refusal> {
+    if from.is_down {
+        return Err(Refusal::Down);
+    }
     let (Some(tags), &[destination, source, ..]) = (Tags::parse(head), head.as_chunks().0) else {
         return Err(Refusal::Malformed);
     };

@@ -18,6 +18,9 @@ pub struct Port {
     /// It reaches only ports that are not.
     pub is_isolated: bool,
     pub may_send_link_local: bool,
+    /// It is one end of a wire: the other gets all its frames, and nothing is learned.
+    pub is_wired: bool,
+    pub is_down: bool,
 }
 
 /// The addresses that are behind a port.

@@ -4,6 +4,8 @@
 pub enum Refusal {
     /// No station could have sent it, it is a PAUSE frame, or its offloads would change its link header.
     Malformed,
+    /// The operator has taken its port down.
+    Down,
     /// It is for the daemon itself.
     Local,
     /// It has a tag, and comes from an access port.

@@ -88,6 +88,7 @@ impl Switch {
     ) -> Result<Route, Refusal> {
         let Checked { source, destination, is_tagged } = filter::check(from, head, offload)?;
         let news = match &from.addresses {
+            _ if from.is_wired => None,
             // The first is the port's alone.
             Addresses::Fixed(own) if own.first() == Some(&source.address) => None,
             Addresses::Fixed(_) => self.macs.follow(source.address, from.number).then_some(source),
@@ -97,7 +98,7 @@ impl Switch {
                 Sighting::News => Some(source),
             },
         };
-        let reach = match destination.address.is_group() {
+        let reach = match from.is_wired || destination.address.is_group() {
             true => Reach::All,
             false => self.macs.find(destination, now).map_or(Reach::Unknown, Reach::One),
         };

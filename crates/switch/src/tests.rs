@@ -28,6 +28,8 @@ fn learning(number: usize) -> Port {
         ip_filter: None,
         is_isolated: false,
         may_send_link_local: true,
+        is_wired: false,
+        is_down: false,
     }
 }
 
@@ -160,6 +162,16 @@ fn isolated_ports_reach_only_those_that_are_not() {
     assert_eq!(lab.takers(1, &frame(1, EVERYONE, None)), [0]);
     assert_eq!(lab.exits(1, &frame(1, 2, None)), Err(Refusal::Isolated));
     assert_eq!(lab.takers(0, &frame(10, EVERYONE, None)), [1, 2]);
+}
+
+#[test]
+fn a_wire_takes_every_frame_to_its_other_end_and_still_checks_the_source() {
+    let mut lab = Lab::new(&[learning(0), fixed(1)].map(|port| Port { is_wired: true, ..port }));
+    for (from, to) in [(10, 11), (11, 10), (1, EVERYONE)] {
+        assert_eq!(lab.takers(0, &frame(from, to, None)), [1]);
+    }
+    assert_eq!(lab.takers(1, &frame(1, 1, None)), [0]);
+    assert_eq!(lab.exits(1, &frame(2, 10, None)), Err(Refusal::Spoofed));
 }
 
 #[test]

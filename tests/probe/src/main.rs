@@ -54,6 +54,8 @@ enum Job {
     Flood(End),
     /// Reads until the peer has finished.
     Drain(End),
+    /// Accepts one connection after another, echoes a short request on each, and closes it.
+    Answer { address: SocketAddr },
     /// Keeps a connection open for ESP to travel in, and prints its local port.
     EspInTcp(End),
     /// Sends a payload to an echo server, a piece at a time, and checks what comes back.
@@ -137,6 +139,7 @@ fn main() -> Result<()> {
             let verdict = if splice { judge(Spliced(&stream), len) } else { judge(&stream, len) };
             println!("{verdict:?}");
         }
+        Job::Answer { address } => answer(address)?,
         Job::Flood(end) => {
             let (mut stream, block) = (end.open()?, payload(BLOCK_LEN));
             while stream.write_all(&block).is_ok() {}
@@ -164,4 +167,20 @@ fn main() -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn answer(address: SocketAddr) -> Result<()> {
+    let listener = TcpListener::bind(address)?;
+    let serve = || -> io::Result<()> {
+        loop {
+            let (mut stream, mut request) = (listener.accept()?.0, [0; 64]);
+            let len = stream.read(&mut request)?;
+            stream.write_all(&request[..len])?;
+        }
+    };
+    let cpus = std::thread::available_parallelism()?.get();
+    std::thread::scope(|scope| {
+        (1..cpus).for_each(|_| _ = scope.spawn(serve));
+        Ok(serve()?)
+    })
 }

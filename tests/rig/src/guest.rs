@@ -30,12 +30,18 @@ impl Guest {
         }
     }
 
+    /// The guest with the number 2 and a network device, whose VMM is another's. `channel` must
+    /// lead to its second serial port.
+    pub fn behind(channel: Process) -> Self {
+        Self { qemu: channel, number: 2, has_net: true }
+    }
+
     pub fn reboot(&mut self) {
         self.qemu.say("reboot -f");
         self.finish_boot();
     }
 
-    fn finish_boot(&mut self) {
+    pub fn finish_boot(&mut self) {
         self.qemu.hear_until(DONE);
         if self.has_net {
             self.run(&Self::network_setup(self.number));

@@ -25,7 +25,7 @@ pub use disk_load::{Base, DiskLoad, InflightFile};
 pub use guest::Guest;
 pub use libblkio::{BlkClient, BlkRequest};
 pub use monitor::Monitor;
-pub use network::{HOST_V4, HOST_V6, Network, serve_once};
+pub use network::{HOST_V4, HOST_V6, Network, enter_own_mounts, serve_once};
 pub use process::{PATIENCE, Process, command, run, wait_until};
 pub use qemu::{GuestConfig, Image, Sharing, accelerator};
 pub use stock::serve_stock_disk;

@@ -104,6 +104,14 @@ impl Network {
     }
 }
 
+/// Gives this thread, and whatever it starts from now on, mounts that nobody else sees.
+#[allow(unsafe_code)]
+pub fn enter_own_mounts() {
+    // SAFETY: only unsharing the file table is unsafe.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.expect("a mount namespace takes root");
+    run(&mut command("mount", "--make-rprivate /"));
+}
+
 /// Hands one connection to `serve`, on a thread of its own.
 pub fn serve_once<T: Send + 'static>(
     host: IpAddr,

@@ -24,6 +24,8 @@ const SPLIT_MEMORY: (&str, &str) = (
 pub enum Image {
     /// Debian's kernel, with busybox, fio, and tools for a database on an encrypted disk.
     Stock,
+    /// With the probe too.
+    StockWithProbe,
     /// This and the next two also have the tools that the tests of the kernel patches use.
     StockWithTools,
     Patched,
@@ -39,6 +41,7 @@ impl Image {
     pub fn kernel_and_initramfs(self) -> [PathBuf; 2] {
         let (directory, kernel) = match self {
             Self::Stock => ("guest", "vmlinuz"),
+            Self::StockWithProbe => ("guest/probe", "vmlinuz"),
             Self::StockWithTools => ("guest/series", "vmlinuz"),
             Self::Patched => ("guest/series", "patched"),
             Self::Modular => ("guest/series", "modular"),

@@ -36,7 +36,8 @@ impl<'a> Tap<'a> {
     #[allow(unsafe_code)]
     pub fn open(&self) -> io::Result<File> {
         let mut options = File::options();
-        let file = options.read(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
+        let file =
+            options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
         let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
         let mut request = [0; size_of::<libc::ifreq>()];
         request[..NAME.len()].copy_from_slice(NAME.as_bytes());

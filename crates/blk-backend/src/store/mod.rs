@@ -39,6 +39,10 @@ impl ImageError {
     pub fn is_busy(&self) -> bool {
         self.cause.is_busy()
     }
+
+    pub fn is_forbidden(&self) -> bool {
+        matches!(&self.cause, Cause::Io(error) if error.kind() == io::ErrorKind::PermissionDenied)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

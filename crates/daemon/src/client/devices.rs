@@ -1,30 +1,33 @@
 //! The commands that list and change devices.
 
+use std::str::FromStr;
+
 use anyhow::ensure;
 use serde_json::Value;
 
-use super::table::table;
-use super::{Question, items, text};
-use crate::config::{Changes, Keys, Kind, Values, anchor_paths, is_repeatable, spell_keys};
+use super::table::{join, size, table};
+use super::{Question, items, pass_warnings_on, text, version};
+use crate::config::{self, Changes, Keys, Kind, Values, anchor_paths, is_repeatable, spell_keys};
 use crate::control::Request;
 
-pub fn list(question: &Question) -> anyhow::Result<()> {
+pub fn list(question: &Question, name: Option<String>) -> anyhow::Result<()> {
     let row = |device: &Value| {
         let fields = ["name", "kind", "state", "origin", "condition"];
         let mut row: Vec<String> = fields.map(|field| text(&device[field]).into()).into();
         let cause = device["cause"].as_str().or(device["failure"].as_str());
-        row.push(cause.map_or_else(|| spec(device), str::to_owned));
+        row.extend([size(&device["size"]), cause.map_or_else(|| spec(device), str::to_owned)]);
         row
     };
-    let header = ["name", "kind", "state", "origin", "condition", "keys or cause"];
+    let header = ["name", "kind", "state", "origin", "condition", "size", "keys or cause"];
     let put_in_words = |reply: &Value| {
-        table(
-            &header,
-            header.len(),
-            items(reply, "devices").chain(items(reply, "removed")).map(row),
-        )
+        let devices = items(reply, "devices").chain(items(reply, "removed"));
+        let warnings = devices.clone().flat_map(|device| {
+            let name = text(&device["name"]);
+            items(device, "warnings").map(move |it| format!("warning: {name}: {}\n", text(it)))
+        });
+        join([table(&header, header.len(), devices.map(row)), warnings.collect(), version(reply)])
     };
-    question.ask(&Request::List, put_in_words).map(drop)
+    question.ask(&Request::List { name }, put_in_words).map(drop)
 }
 
 /// As a flag would have it.
@@ -36,10 +39,15 @@ pub fn add(question: &Question, kind: Kind, mut keys: Keys) -> anyhow::Result<()
     anchor_paths(&mut keys, &std::env::current_dir()?);
     question
         .ask(&Request::Add { kind, keys }, |device| format!("{} is added\n", text(&device["name"])))
-        .map(drop)
+        .map(|device| pass_warnings_on(&device))
 }
 
-pub fn remove(question: &Question, name: String, force: bool) -> anyhow::Result<()> {
+pub fn remove(
+    question: &Question,
+    name: String,
+    force: bool,
+    delete_tap: bool,
+) -> anyhow::Result<()> {
     let news = |device: &Value| {
         let proviso = match text(&device["origin"]) {
             "file" => ", until the next reload or restart; take it out of the file too",
@@ -48,7 +56,7 @@ pub fn remove(question: &Question, name: String, force: bool) -> anyhow::Result<
         };
         format!("{} is removed{proviso}\n", text(&device["name"]))
     };
-    question.ask(&Request::Remove { name, force }, news).map(drop)
+    question.ask(&Request::Remove { name, force, delete_tap }, news).map(drop)
 }
 
 pub fn set(
@@ -66,10 +74,28 @@ pub fn set(
     }
     keys.extend(unset.into_iter().map(|key| (key, None)));
     let news = |device: &Value| format!("{} now has {}\n", text(&device["name"]), spec(device));
-    question.ask(&Request::Set { name, keys }, news).map(drop)
+    question.ask(&Request::Set { name, keys }, news).map(|device| pass_warnings_on(&device))
 }
 
-pub fn resize(question: &Question, name: String, size: Option<u64>) -> anyhow::Result<()> {
+#[derive(Clone, Copy, Default)]
+pub struct NewSize {
+    size: Option<u64>,
+    grow: Option<u64>,
+}
+
+impl FromStr for NewSize {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(match text.strip_prefix('+') {
+            Some(growth) => Self { size: None, grow: Some(config::size(growth)?) },
+            None => Self { size: Some(config::size(text)?), grow: None },
+        })
+    }
+}
+
+pub fn resize(question: &Question, name: String, new: NewSize) -> anyhow::Result<()> {
+    let NewSize { size, grow } = new;
     let news = |disk: &Value| {
         let notice = match disk["notified"].as_bool() {
             Some(true) => "its VMM has been told",
@@ -77,7 +103,7 @@ pub fn resize(question: &Question, name: String, size: Option<u64>) -> anyhow::R
         };
         format!("{} has {} bytes; {notice}\n", text(&disk["name"]), disk["size"])
     };
-    question.ask(&Request::Resize { name, size }, news).map(drop)
+    question.ask(&Request::Resize { name, size, grow }, news).map(drop)
 }
 
 pub fn reload(question: &Question) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@ pub mod devices;
 pub mod stats;
 mod table;
 pub mod top;
+pub mod vm;
 
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
@@ -39,7 +40,7 @@ impl Daemon {
 
     /// Those that have started.
     pub fn running_devices(&self) -> anyhow::Result<Vec<Device>> {
-        let list = self.ask(&Request::List)?;
+        let list = self.ask(&Request::List { name: None })?;
         items(&list, "devices")
             .filter(|listed| listed["state"] != "failed")
             .map(parse_listed)
@@ -52,8 +53,13 @@ impl Daemon {
 
     /// Also returns what follows the answer.
     fn open(&self, request: &Request) -> anyhow::Result<(Value, BufReader<UnixStream>)> {
+        let connection = UnixStream::connect(&self.control);
+        if connection.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+            let advice = "use sudo, or join the group that the daemon has in control-group";
+            bail!("this user may not open {}: {advice}", self.control.display());
+        }
         let exchange = || {
-            let mut stream = BufReader::new(UnixStream::connect(&self.control)?);
+            let mut stream = BufReader::new(connection?);
             stream.get_ref().set_read_timeout(Some(PATIENCE))?;
             stream.get_mut().write_all(format!("{}\n", json!(request)).as_bytes())?;
             let mut line = String::new();
@@ -100,6 +106,17 @@ pub fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// Prints what the daemon has to say of a device that a command has touched.
+fn pass_warnings_on(device: &Value) {
+    for warning in items(device, "warnings").chain([&device["cause"]]).filter_map(Value::as_str) {
+        eprintln!("gangway: warning: {}: {warning}", text(&device["name"]));
+    }
+}
+
+fn version(reply: &Value) -> String {
+    reply["version"].as_str().map(|it| format!("The daemon is gangway {it}.\n")).unwrap_or_default()
 }
 
 /// A device as `list` gives it.

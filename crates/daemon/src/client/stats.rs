@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::table::{join, table, time};
-use super::{Question, items, text};
+use super::table::{join, size, table, time};
+use super::{Question, items, text, version};
 use crate::control::Request;
 
 const COMMON_COLUMNS: [&str; 5] = ["name", "kind", "connected", "kicks", "interrupts"];
@@ -17,12 +17,13 @@ const BLK_COLUMNS: &[&str] = &[
     "throttled",
     "p50",
     "p99",
+    "size",
 ];
 const NET_COLUMNS: &[&str] =
     &["tx_frames", "tx_bytes", "rx_frames", "rx_bytes", "merged_segments", "dropped", "throttled"];
 
-pub fn run(question: &Question) -> anyhow::Result<()> {
-    question.ask(&Request::Stats, render).map(drop)
+pub fn run(question: &Question, name: Option<String>) -> anyhow::Result<()> {
+    question.ask(&Request::Stats { name }, render).map(drop)
 }
 
 fn render(report: &Value) -> String {
@@ -48,6 +49,7 @@ fn render(report: &Value) -> String {
         ports,
         table(&["port", "cause", "dropped"], 2, drops),
         table(&["tenant", "weight", "poller time"], 1, tenants),
+        version(report),
     ])
 }
 
@@ -59,6 +61,7 @@ fn cell(device: &Value, column: &str) -> String {
             "failed" => "failed".into(),
             _ => "no".into(),
         },
+        "size" => size(&device[column]),
         "throttled" => time(device["throttled_nanos"].as_f64().filter(|&nanos| nanos > 0.0)),
         "p50" | "p99" => time(device[format!("latency_{column}_nanos")].as_f64()),
         _ => count(device, column).to_string(),

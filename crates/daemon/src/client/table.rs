@@ -45,3 +45,10 @@ pub(super) fn scaled(mut value: f64, units: &[&str]) -> String {
 pub(super) fn time(nanos: Option<f64>) -> String {
     nanos.map_or("-".into(), |nanos| scaled(nanos, &["ns", "us", "ms", "s"]))
 }
+
+/// In the largest unit that keeps it whole, as `resize` takes it.
+pub(super) fn size(bytes: &serde_json::Value) -> String {
+    let Some(bytes) = bytes.as_u64() else { return "-".into() };
+    let unit = (bytes.trailing_zeros() / 10).min(4);
+    format!("{}{}", bytes >> (10 * unit), ["", "K", "M", "G", "T"][unit as usize])
+}

@@ -1,12 +1,12 @@
 //! The keys of a disk.
 
-use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use gangway_blk_backend::{BlkOptions, DiskId, ImageOptions, OnFull, SERIAL_LEN};
 
 use super::endpoint::{EndpointSpec, MAX_VIRTQUEUES};
-use super::spec::{Fields, count, number_in, on_off, size};
+use super::fields::Fields;
+use super::values::{byte_rate, count, number_in, on_off, size};
 
 /// With its header and status, such a request fills QEMU's default ring.
 const DEFAULT_SEG_MAX: u32 = 126;
@@ -112,7 +112,7 @@ fn take_options(fields: &mut Fields, name: &str) -> Result<BlkOptions, String> {
             .unwrap_or(MAX_VIRTQUEUES),
         seg_max,
         size_max,
-        iops: fields.take_with("iops", count)?,
-        bandwidth: fields.take_with("bandwidth", size)?.and_then(NonZeroU64::new),
+        iops: fields.take_limit("iops", count)?,
+        bandwidth: fields.take_limit("bandwidth", byte_rate)?,
     })
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use gangway_net_backend::MacAddress;
+use gangway_net_backend::{Attachment, Location, MacAddress};
 
-use super::{Device, Settings, Spec};
+use super::{Device, Settings};
 
 /// What a device's paths lead to, so that two ways to write one path are seen to be the same. The
 /// default stands in for a file system that does not answer.
@@ -39,7 +39,7 @@ fn real_path(socket: &Path) -> Option<PathBuf> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Claim {
     Socket(PathBuf),
-    Interface(String),
+    Interface(Location),
     Address(MacAddress, String),
     Image((u64, u64)),
 }
@@ -151,23 +151,20 @@ fn wants(device: &Device, whereabouts: &Whereabouts) -> Vec<Want> {
         let complaint = format!("the image {} {complaint}", path.display());
         want(Claim::Image(file), options.read_only.then(String::new), "path", complaint);
     }
-    match &device.spec {
-        Spec::Blk(_) => {}
-        Spec::Net(net) => {
-            let switch = &net.port.switch;
-            for (position, &mac) in net.port.macs.iter().enumerate() {
-                let circle = (position > 0).then(|| device.tenant().to_owned());
-                let proviso = circle
-                    .as_ref()
-                    .map_or("", |_| ", and only a tenant's further ones can be shared");
-                let complaint = format!("two ports of the switch {switch} have mac={mac}{proviso}");
-                want(Claim::Address(mac, switch.clone()), circle, "mac", complaint);
-            }
+    if let Some(port) = device.port()
+        && let Attachment::Switch(switch) = &port.attachment
+    {
+        for (position, &mac) in port.macs.iter().enumerate() {
+            let circle = (position > 0).then(|| device.tenant().to_owned());
+            let proviso =
+                circle.as_ref().map_or("", |_| ", and only a tenant's further ones can be shared");
+            let complaint = format!("two ports of the switch {switch} have mac={mac}{proviso}");
+            want(Claim::Address(mac, switch.clone()), circle, "mac", complaint);
         }
-        Spec::Uplink(uplink) => {
-            let complaint = format!("the interface {} is used twice", uplink.interface);
-            want(Claim::Interface(uplink.interface.clone()), None, uplink.kind.key(), complaint);
-        }
+    }
+    if let Some((interface, kind)) = device.interface() {
+        let complaint = format!("the interface {interface} is used twice");
+        want(Claim::Interface(interface.clone()), None, kind.key(), complaint);
     }
     wants
 }

@@ -4,18 +4,26 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use anyhow::anyhow;
-use gangway_blk_backend::ImageOptions;
+use anyhow::{anyhow, ensure};
+use gangway_blk_backend::{ImageError, ImageOptions};
+use gangway_net_backend::{Attachment, Location, PortOptions};
+use nix::unistd::{User, geteuid};
 use serde::{Deserialize, Serialize};
 
+use super::fields::{Fields, Mistake, unknown_key};
 use super::keys::{Changes, Keys, parse_keys};
 use super::share::Share;
-use super::spec::{Fields, Mistake, group, user};
-use super::{BlkSpec, EndpointSpec, NetSpec, StoreSpec, UplinkSpec};
+use super::values::{group, user};
+use super::{BlkSpec, EndpointSpec, NetSpec, StoreSpec, UplinkKind, UplinkSpec};
 use crate::socket::Access;
 
 /// The keys that can change under a running guest.
-const LIVE_KEYS: [&str; 17] = [
+const LIVE_KEYS: [&str; 22] = [
+    "vm",
+    "link",
+    "mac",
+    "vlan",
+    "switch",
     "tenant",
     "weight",
     "ip",
@@ -86,15 +94,7 @@ pub struct Device {
 
 impl Device {
     pub fn new(kind: Kind, origin: Origin, keys: Keys) -> Result<Self, Mistake> {
-        let (share, spec) = Fields::read(keys.clone(), |fields| {
-            let share = Share::take(fields)?;
-            let spec = match kind {
-                Kind::Blk => Spec::Blk(BlkSpec::take(fields)?),
-                Kind::Net => Spec::Net(NetSpec::take(fields)?),
-                Kind::Uplink => Spec::Uplink(UplinkSpec::take(fields)?),
-            };
-            Ok((share, spec))
-        })?;
+        let (share, spec) = Fields::read(keys.clone(), |fields| take(kind, fields))?;
         Ok(Self { kind, origin, keys, spec, share, place: None })
     }
 
@@ -134,6 +134,22 @@ impl Device {
         }
     }
 
+    pub fn port(&self) -> Option<&PortOptions> {
+        match &self.spec {
+            Spec::Net(NetSpec { port, .. }) | Spec::Uplink(UplinkSpec { port, .. }) => Some(port),
+            Spec::Blk(_) => None,
+        }
+    }
+
+    /// The host's interface that it uses, and as what.
+    pub fn interface(&self) -> Option<(&Location, UplinkKind)> {
+        match (&self.spec, &self.port()?.attachment) {
+            (Spec::Uplink(uplink), _) => Some((&uplink.interface, uplink.kind)),
+            (_, Attachment::Wire(tap)) => Some((tap, UplinkKind::Tap)),
+            (_, Attachment::Switch(_)) => None,
+        }
+    }
+
     pub fn image(&self) -> Option<(&Path, ImageOptions)> {
         match &self.spec {
             Spec::Blk(BlkSpec { store: StoreSpec::Image { path, options }, .. }) => {
@@ -167,15 +183,30 @@ impl Device {
         }
     }
 
+    /// It may look a name up, and so block.
+    pub fn blame_image(&self, error: &ImageError) -> anyhow::Error {
+        if !error.is_forbidden() {
+            return self.blame("path", error);
+        }
+        let user = User::from_uid(geteuid()).ok().flatten();
+        let user = user.map_or_else(|| geteuid().to_string(), |user| user.name);
+        let advice = "chown the image to that user, who must also be let into its directory";
+        self.blame("path", format_args!("{error}; gangway runs as {user}, so {advice}"))
+    }
+
     pub fn with_changes(&self, changes: Changes) -> anyhow::Result<Self> {
         let mut keys = self.keys.clone();
+        let known = Fields::read(keys.clone(), |fields| {
+            take(self.kind, fields).map(|_| fields.known().to_vec())
+        })?;
+        let live: Vec<&str> = LIVE_KEYS.into_iter().filter(|key| known.contains(key)).collect();
         for (key, value) in changes {
-            if !LIVE_KEYS.contains(&key.as_str()) {
-                return Err(anyhow!(
-                    "{key} cannot change live; these can: {}",
-                    LIVE_KEYS.join(", ")
-                ));
-            }
+            ensure!(known.contains(&key.as_str()), unknown_key(&key, &live));
+            ensure!(
+                live.contains(&key.as_str()),
+                "{key} cannot change live; these can: {}",
+                live.join(", ")
+            );
             match value {
                 Some(value) => keys.insert(key, value),
                 None => keys.remove(&key),
@@ -190,4 +221,16 @@ impl Device {
         self.kind == other.kind
             && self.keys.iter().filter(is_fixed).eq(other.keys.iter().filter(is_fixed))
     }
+}
+
+fn take(kind: Kind, fields: &mut Fields) -> Result<(Share, Spec), String> {
+    // Only `plug` and `unplug` go by it.
+    fields.take::<String>("vm")?;
+    let share = Share::take(fields)?;
+    let spec = match kind {
+        Kind::Blk => Spec::Blk(BlkSpec::take(fields)?),
+        Kind::Net => Spec::Net(NetSpec::take(fields)?),
+        Kind::Uplink => Spec::Uplink(UplinkSpec::take(fields)?),
+    };
+    Ok((share, spec))
 }

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::spec::{Fields, duration_in, on_off, socket_path};
+use super::fields::Fields;
+use super::values::{duration_in, on_off, socket_path};
 
 /// vhost-user names a queue's notifiers with one byte.
 pub const MAX_VIRTQUEUES: u16 = 256;

@@ -11,8 +11,8 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::device::Place;
+use super::fields::Fields;
 use super::keys::{Keys, Values, anchor_paths, is_repeatable};
-use super::spec::Fields;
 use super::{Config, Device, Kind, Origin, Settings};
 
 /// Room for some 30,000 devices.

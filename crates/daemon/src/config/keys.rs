@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 /// The keys that may be given more than once.
 const REPEATABLE: [&str; 2] = ["ip", "mac"];
-const PATHS: [&str; 4] = ["socket", "path", "control", "state"];
+const PATHS: [&str; 5] = ["socket", "path", "netns", "control", "state"];
+
+pub const NO_SPACES: &str = "join the keys with commas, and no spaces";
 
 pub type Keys = BTreeMap<String, Values>;
 /// A key without a value goes back to its default.
@@ -53,7 +55,10 @@ pub fn parse_keys(spec: &str) -> Result<Keys, String> {
         let (key, value) = field
             .split_once('=')
             .filter(|(_, value)| !value.is_empty())
-            .ok_or_else(|| format!("expected key=value, not '{field}'"))?;
+            .ok_or_else(|| match field.trim() {
+                "" => format!("expected key=value after each comma; {NO_SPACES}"),
+                _ => format!("expected key=value, not '{field}'"),
+            })?;
         match keys.entry(key.to_owned()) {
             Entry::Vacant(entry) => _ = entry.insert(Values(vec![value.to_owned()])),
             Entry::Occupied(entry) if is_repeatable(key) => {

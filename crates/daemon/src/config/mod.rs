@@ -4,12 +4,13 @@ mod blk;
 mod clashes;
 mod device;
 mod endpoint;
+mod fields;
 mod file;
 mod keys;
 mod net;
 mod settings;
 mod share;
-mod spec;
+mod values;
 mod warnings;
 
 use std::path::PathBuf;
@@ -19,10 +20,12 @@ pub use clashes::{Claims, Whereabouts};
 pub use device::{Device, Kind, Origin, Spec};
 pub use endpoint::{EndpointSpec, Mode};
 pub use file::read as read_file;
-pub use keys::{Changes, Keys, Values, anchor_paths, is_repeatable, parse_keys, spell_keys};
+pub use keys::{
+    Changes, Keys, NO_SPACES, Values, anchor_paths, is_repeatable, parse_keys, spell_keys,
+};
 pub use net::{NetSpec, UplinkKind, UplinkSpec};
 pub use settings::Settings;
-pub use spec::{CpuList, size};
+pub use values::{CpuList, size};
 pub use warnings::warnings;
 
 #[derive(Clone, clap::Args)]

@@ -1,11 +1,15 @@
 //! The keys of a guest's network port, and of an uplink.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use gangway_net_backend::{GuestOptions, PortOptions, Rates, Rules, check_interface_name};
+use gangway_net_backend::{
+    Attachment, GuestOptions, Location, PortOptions, Rates, Rules, check_interface_name,
+};
 
 use super::endpoint::{EndpointSpec, MAX_VIRTQUEUES};
-use super::spec::{Fields, bit_rate, count, duration_in, number_in, on_off};
+use super::fields::Fields;
+use super::values::{bit_rate, count, duration_in, number_in, on_off};
 
 /// Each pair can make the daemon hold 2 MiB, and no VMM's default is more than one.
 const DEFAULT_QUEUE_PAIRS: u16 = 32;
@@ -31,11 +35,16 @@ impl NetSpec {
         let queue_pairs = fields
             .take_with("queues", number_in(1..=MAX_VIRTQUEUES / 2))?
             .unwrap_or(DEFAULT_QUEUE_PAIRS);
+        let (tap, netns) = (fields.take_with("tap", interface_name)?, fields.take("netns")?);
+        let wire = match (tap, netns) {
+            (None, Some(_)) => return Err("netns= goes with tap=".into()),
+            (tap, netns) => tap.map(|name| Location { name, netns }),
+        };
         let port = PortOptions {
             macs: fields.take_up_to(MAX_MACS, "mac", str::parse)?,
             ips: fields.take_up_to(MAX_IPS, "ip", str::parse)?,
             link_local: fields.take_with("link-local", on_off)?,
-            ..take_port(fields)?
+            ..take_port(fields, wire)?
         };
         let has_receive_offloads = fields.take_with("guest-offloads", on_off)?.unwrap_or(true);
         let mut rules = take_rules(fields)?;
@@ -70,13 +79,24 @@ fn take_rules(fields: &mut Fields) -> Result<Rules, String> {
 }
 
 /// The keys that guests' ports and uplinks share.
-fn take_port(fields: &mut Fields) -> Result<PortOptions, String> {
+fn take_port(fields: &mut Fields, wire: Option<Location>) -> Result<PortOptions, String> {
+    if wire.is_some() {
+        let keys = ["switch", "isolated", "max-macs", "mac-age"];
+        fields.refuse(&keys, "does not go with tap=, since a wired port has no switch")?;
+    }
+    let switch = fields.take("switch")?.unwrap_or_else(|| DEFAULT_SWITCH.to_owned());
+    let is_down = fields.take_with("link", |text| match text {
+        "up" | "down" => Ok(text == "down"),
+        _ => Err("expected up or down"),
+    })?;
     let take_rates = |fields: &mut Fields, [bits, frames]: [&'static str; 2]| {
-        let (bits, frames) = (fields.take_with(bits, bit_rate)?, fields.take_with(frames, count)?);
+        let (bits, frames) =
+            (fields.take_limit(bits, bit_rate)?, fields.take_limit(frames, count)?);
         Ok::<_, String>(Rates { bits, frames })
     };
     Ok(PortOptions {
-        switch: fields.take("switch")?.unwrap_or_else(|| DEFAULT_SWITCH.to_owned()),
+        attachment: wire.map_or(Attachment::Switch(switch), Attachment::Wire),
+        is_down: is_down.unwrap_or(false),
         vlan: fields.take_with("vlan", number_in(1..=4094))?,
         macs: Vec::new(),
         ips: Vec::new(),
@@ -91,7 +111,7 @@ fn take_port(fields: &mut Fields) -> Result<PortOptions, String> {
     })
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum UplinkKind {
     Tap,
     Xdp,
@@ -109,7 +129,8 @@ impl UplinkKind {
 #[derive(Clone)]
 pub struct UplinkSpec {
     pub kind: UplinkKind,
-    pub interface: String,
+    pub interface: Location,
+    pub bridge: Option<String>,
     pub name: String,
     pub port: PortOptions,
 }
@@ -119,14 +140,18 @@ impl UplinkSpec {
         let interfaces: [Option<String>; 2] =
             [fields.take_with("tap", interface_name)?, fields.take_with("xdp", interface_name)?];
         let name = fields.take("name")?;
-        let port = take_port(fields)?;
+        let netns: Option<PathBuf> = fields.take("netns")?;
+        let bridge = fields.take_with("bridge", interface_name)?;
+        let port = take_port(fields, None)?;
         fields.finish()?;
         let (kind, interface) = match interfaces {
             [Some(tap), None] => (UplinkKind::Tap, tap),
+            [None, Some(_)] if bridge.is_some() => return Err("bridge= goes with tap=".into()),
             [None, Some(nic)] => (UplinkKind::Xdp, nic),
             _ => return Err("give either tap= or xdp=".into()),
         };
-        Ok(Self { name: name.unwrap_or_else(|| interface.clone()), kind, interface, port })
+        let name = name.unwrap_or_else(|| interface.clone());
+        Ok(Self { name, kind, interface: Location { name: interface, netns }, bridge, port })
     }
 }
 

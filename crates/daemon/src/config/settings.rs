@@ -9,7 +9,8 @@ use gangway_blk_backend::OnFull;
 use gangway_poll::Spin;
 
 use super::blk::on_full;
-use super::spec::{CpuList, Fields, duration_in, group, on_off, socket_path};
+use super::fields::Fields;
+use super::values::{CpuList, duration_in, group, on_off, socket_path};
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct Settings {

@@ -1,6 +1,7 @@
 //! The keys that give any device its share of a poller.
 
-use super::spec::{Fields, number_in};
+use super::fields::Fields;
+use super::values::number_in;
 
 const MAX_WEIGHT: u32 = 1000;
 

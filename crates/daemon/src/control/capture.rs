@@ -23,7 +23,9 @@ const VERSION: u32 = 2 | 4 << 16;
 const ETHERNET: u32 = 1;
 
 pub(super) fn port(host: &Host, name: &str) -> anyhow::Result<PortControl> {
-    let Controls::Port(port) = host.controls(name)? else { bail!("{name} is a disk, not a port") };
+    let Controls::Port(port, _) = host.controls(name)? else {
+        bail!("{name} is a disk, not a port")
+    };
     Ok(port)
 }
 

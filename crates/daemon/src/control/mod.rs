@@ -26,8 +26,13 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Request {
-    Stats,
-    List,
+    /// With a name, these two are for one device.
+    Stats {
+        name: Option<String>,
+    },
+    List {
+        name: Option<String>,
+    },
     Add {
         kind: Kind,
         keys: Keys,
@@ -36,15 +41,18 @@ pub enum Request {
         name: String,
         #[serde(default)]
         force: bool,
+        #[serde(default)]
+        delete_tap: bool,
     },
     Set {
         name: String,
         keys: Changes,
     },
-    /// With no `size`, the disk takes over that of its store.
+    /// With neither `size` nor `grow`, the disk takes over the size of its store.
     Resize {
         name: String,
         size: Option<u64>,
+        grow: Option<u64>,
     },
     Reload,
     /// The answer is followed by a pcap file, which ends when either side hangs up.
@@ -76,12 +84,14 @@ async fn answer(mut stream: UnixStream, host: Arc<Host>) -> anyhow::Result<()> {
     timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await??;
     let outcome = match serde_json::from_slice(&line).context("bad request") {
         Err(error) => Err(error),
-        Ok(Request::Stats) => Ok(host.stats()),
-        Ok(Request::List) => Ok(host.list()),
+        Ok(Request::Stats { name }) => host.stats(name.as_deref()),
+        Ok(Request::List { name }) => host.list(name.as_deref()),
         Ok(Request::Add { kind, keys }) => host.add(kind, keys).await,
-        Ok(Request::Remove { name, force }) => host.remove(&name, force).await,
+        Ok(Request::Remove { name, force, delete_tap }) => {
+            host.remove(&name, force, delete_tap).await
+        }
         Ok(Request::Set { name, keys }) => host.set(&name, keys).await,
-        Ok(Request::Resize { name, size }) => host.resize(&name, size).await,
+        Ok(Request::Resize { name, size, grow }) => host.resize(&name, size, grow).await,
         Ok(Request::Reload) => host.reload().await,
         Ok(Request::Capture { name, count, snap_len }) => match capture::port(&host, &name) {
             Ok(port) => return capture::run(stream, port, count, snap_len).await,

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use gangway_net_backend::Tap;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::info;
 
 use super::life::Life;
-use super::report::{describe, failure};
+use super::report::failure;
 use super::{Controls, Entry, Host, PATIENCE};
-use crate::config::{Changes, Device, Keys, Kind, Origin};
+use crate::config::{Changes, Device, Keys, Kind, Origin, Spec, UplinkKind};
 use crate::inspect::{Inspection, survey};
 use crate::threads::off_thread;
 
@@ -46,7 +47,7 @@ impl Host {
         }
         info!("{name}: added");
         self.log_warnings(|other| other == name);
-        Ok(describe(&life))
+        Ok(self.describe(&[life]).remove(0))
     }
 
     /// Waits for a device on trial to start, and then enters it for good.
@@ -65,7 +66,7 @@ impl Host {
         self.saver.outcome(PATIENCE).await
     }
 
-    pub async fn remove(&self, name: &str, force: bool) -> anyhow::Result<Value> {
+    pub async fn remove(&self, name: &str, force: bool, delete_tap: bool) -> anyhow::Result<Value> {
         let life = {
             let mut roster = self.roster()?;
             let position = roster.position(name)?;
@@ -74,30 +75,39 @@ impl Host {
             if is_connected && life.device().kind != Kind::Uplink && !force {
                 bail!("a VMM is using {name}: unplug it there first, or force this");
             }
+            let is_tap =
+                matches!(&life.device().spec, Spec::Uplink(it) if it.kind == UplinkKind::Tap);
+            ensure!(is_tap || !delete_tap, "{name} is no tap= uplink, so it has no TAP of its own");
             roster.entries.remove(position);
             roster.retire(&life);
             self.save(&roster);
             life
         };
         info!("{name}: removed");
-        let (origin, ended) = (life.device().origin, timeout(PATIENCE, life.end()));
+        let (origin, ended) = (life.device().origin, timeout(PATIENCE, Arc::clone(&life).end()));
         let (ended, saved) = tokio::join!(ended, self.await_saving(name, "removed"));
         let ended = ended.map_err(|_| anyhow!("{name} still waits for its store or its VMM"))?;
+        if let Some((tap, _)) = life.device().interface().filter(|_| delete_tap) {
+            let tap = tap.clone();
+            let deleted = off_thread(move || Tap::delete(&tap)).await;
+            deleted.with_context(|| format!("{name} is removed, but its TAP is left"))?;
+        }
         ended.map_err(anyhow::Error::msg).and(saved)?;
         Ok(json!({ "name": name, "origin": origin }))
     }
 
     pub async fn set(&self, name: &str, changes: Changes) -> anyhow::Result<Value> {
-        let description = {
+        let life = {
             let roster = self.roster()?;
             let life = &roster.entries[roster.position(name)?].life;
             let device = life.device().with_changes(changes)?;
             life.claim_for(&device)?;
             life.change(device);
             self.save(&roster);
-            describe(life)
+            Arc::clone(life)
         };
         info!("{name}: changed");
+        let description = self.describe(&[life]).remove(0);
         self.await_saving(name, "changed").await.map(|()| description)
     }
 
@@ -110,11 +120,16 @@ impl Host {
         })
     }
 
-    pub async fn resize(&self, name: &str, size: Option<u64>) -> anyhow::Result<Value> {
+    pub async fn resize(
+        &self,
+        name: &str,
+        size: Option<u64>,
+        grow: Option<u64>,
+    ) -> anyhow::Result<Value> {
         let Ok(Controls::Disk(disk)) = self.controls(name) else {
             bail!("there is no disk {name}")
         };
-        let resized = off_thread(move || disk.resize(size)).await;
+        let resized = off_thread(move || disk.resize(size, grow)).await;
         let (size, notified) = resized.with_context(|| format!("cannot resize {name}"))?;
         info!("{name}: now has {size} bytes");
         Ok(json!({ "name": name, "size": size, "notified": notified }))

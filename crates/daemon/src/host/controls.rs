@@ -4,22 +4,24 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gangway_blk_backend::Disk;
-use gangway_net_backend::{Link, PortControl, Switches};
+use gangway_net_backend::{PortControl, Switches};
 use gangway_session::{Condition, DeviceStatus, Trouble};
 
-use crate::config::{Device, Spec, UplinkKind, UplinkSpec};
+use super::link::LinkKeeper;
+use crate::config::{Device, Spec};
 
 #[derive(Clone)]
 pub enum Controls {
     Disk(Arc<Disk>),
-    Port(PortControl),
+    /// With the keeper of its interface, if it uses one of the host's.
+    Port(PortControl, Option<Arc<LinkKeeper>>),
 }
 
 impl Controls {
     pub fn status(&self) -> &Arc<DeviceStatus> {
         match self {
             Self::Disk(disk) => &disk.status,
-            Self::Port(port) => port.status(),
+            Self::Port(port, _) => port.status(),
         }
     }
 
@@ -37,33 +39,47 @@ impl Controls {
                 disk.throttle.set(blk.options.iops, blk.options.bandwidth);
                 disk.set_resumes(blk.resumes);
             }
-            (Self::Port(port), Spec::Net(net)) => {
+            (Self::Port(port, _), Spec::Net(net)) => {
                 switches.change_port(port, &net.port);
                 port.set_rules(&net.guest);
             }
-            (Self::Port(port), Spec::Uplink(uplink)) => switches.change_port(port, &uplink.port),
+            (Self::Port(port, _), Spec::Uplink(uplink)) => switches.change_port(port, &uplink.port),
             _ => unreachable!("a device keeps its kind"),
+        }
+    }
+
+    pub(super) fn link(&self) -> Option<&Arc<LinkKeeper>> {
+        match self {
+            Self::Port(_, link) => link.as_ref(),
+            Self::Disk(_) => None,
+        }
+    }
+
+    /// Looks after its link, and returns only if that takes a new start.
+    pub(super) async fn await_replacement(&self) {
+        match self.link() {
+            Some(link) => Arc::clone(link).watch().await,
+            None => std::future::pending().await,
         }
     }
 
     /// What keeps it from working. It never waits.
     pub(super) fn trouble(&self, device: &Device) -> Option<Trouble> {
-        let own = match (self, &device.spec) {
-            (Self::Disk(disk), _) => disk.trouble(),
-            (_, Spec::Uplink(uplink)) => link_trouble(uplink, self.is_connected()),
-            _ => None,
+        let own = match self {
+            Self::Disk(disk) => disk.trouble(),
+            _ if device.port().is_some_and(|port| port.is_down) => {
+                Some(Trouble::new(Condition::LinkDown, "it has link=down"))
+            }
+            Self::Port(_, link) => link.as_ref().and_then(|link| link.trouble()),
         };
         own.or_else(|| self.status().trouble())
     }
-}
 
-fn link_trouble(uplink: &UplinkSpec, is_connected: bool) -> Option<Trouble> {
-    let (condition, cause) = match (Link::of(&uplink.interface), uplink.kind) {
-        _ if !is_connected => (Condition::LinkGone, "is gone"),
-        (Some(Link::Missing), UplinkKind::Xdp) => (Condition::LinkGone, "is gone"),
-        (Some(Link::Down), _) => (Condition::LinkDown, "is down"),
-        (Some(Link::NoCarrier), UplinkKind::Xdp) => (Condition::LinkDown, "has no carrier"),
-        _ => return None,
-    };
-    Some(Trouble::new(condition, format_args!("the interface {} {cause}", uplink.interface)))
+    /// What the operator should know, and a later change may mend.
+    pub(super) fn warning(&self) -> Option<String> {
+        let Self::Disk(disk) = self else { return None };
+        let tail = Some(disk.unserved_tail()).filter(|&len| len > 0)?;
+        let advice = "grow the image to a multiple of its block size";
+        Some(format!("the last {tail} bytes of its image are not served: {advice}"))
+    }
 }

@@ -83,12 +83,13 @@ pub(super) struct Life {
     order: watch::Sender<Order>,
     /// When the attempt that is under way began.
     attempt: Mutex<Option<Instant>>,
-    /// Whoever starts it reports a failure, so the log need not.
-    is_awaited: bool,
+    /// Those of its last start.
+    warnings: Mutex<Vec<String>>,
 }
 
 impl Life {
-    /// Its first attempt waits until `gate` has no sender left.
+    /// Its first attempt waits until `gate` has no sender left. With `is_awaited`, the caller reports a
+    /// failure, so the log need not.
     pub(super) fn begin(
         world: &Arc<World>,
         device: Device,
@@ -109,11 +110,11 @@ impl Life {
             phase: watch::Sender::new(Phase::Starting(None)),
             order: watch::Sender::new(Order::Run),
             attempt: Mutex::default(),
-            is_awaited,
+            warnings: Mutex::default(),
         });
         // Of two that clash, the earlier wins. The later finds out at its first attempt.
         let _ = life.claim();
-        tokio::spawn(Arc::clone(&life).live(gate));
+        tokio::spawn(Arc::clone(&life).live(gate, is_awaited));
         life
     }
 
@@ -134,6 +135,12 @@ impl Life {
             Phase::Running(controls) => Some(controls.clone()),
             _ => None,
         }
+    }
+
+    /// What the operator should know of it, while it runs.
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let Some(controls) = self.controls() else { return Vec::new() };
+        self.start_warnings().iter().cloned().chain(controls.warning()).collect()
     }
 
     /// How long the attempt that is under way has taken so far.
@@ -221,25 +228,25 @@ impl Life {
         }
     }
 
-    async fn live(self: Arc<Self>, gate: Option<watch::Receiver<()>>) {
+    async fn live(self: Arc<Self>, gate: Option<watch::Receiver<()>>, mut is_awaited: bool) {
         if let Some(mut gate) = gate {
             tokio::select! {
                 _ = gate.changed() => {}
                 () = self.told_to_stop() => {}
             }
         }
-        let outcome = match self.start().await {
-            Some(running) => self.serve(running).await,
-            None => Ok(()),
-        };
+        let mut outcome = Ok(());
+        while let Some(running) = self.start(std::mem::take(&mut is_awaited)).await {
+            outcome = self.serve(running).await;
+            self.world.tenants().remove(self.number);
+        }
         self.release_claims();
         self.world.ledger().leaving.remove(&self.number);
-        self.world.tenants().remove(self.number);
         self.phase.send_replace(Phase::Ended(outcome.map_err(|error| format!("{error:#}"))));
     }
 
     /// `None` if it is told to stop first.
-    async fn start(&self) -> Option<Running> {
+    async fn start(&self, is_awaited: bool) -> Option<Running> {
         let (mut orders, mut logged, mut is_stale) = (self.order.subscribe(), None, false);
         while *orders.borrow_and_update() == Order::Run {
             let began = Instant::now();
@@ -263,7 +270,7 @@ impl Life {
                 }
                 Err(setback) => setback,
             };
-            let is_news = !self.is_awaited && (!failure.is_busy || age >= QUIET_WAIT);
+            let is_news = !is_awaited && (!failure.is_busy || age >= QUIET_WAIT);
             if is_news && logged.replace(failure.cause.clone()).as_ref() != Some(&failure.cause) {
                 error!("{name}: failed: {}", failure.cause);
             }
@@ -294,13 +301,7 @@ impl Life {
             Err(failure) => return Some(Err(failure)),
         };
         let (world, device) = (Arc::clone(&self.world), self.device());
-        let launch = move || {
-            let warnings = world.workshop.warnings(&device, &parts);
-            let running = world.workshop.launch(&device, parts)?;
-            warnings.iter().for_each(|warning| warn!("{}: {warning}", device.name()));
-            Ok(running)
-        };
-        Some(off_thread(launch).await)
+        Some(off_thread(move || world.workshop.launch(&device, parts)).await)
     }
 
     /// Does `work`, which may hang, and does not wait for it after an order to stop.
@@ -334,12 +335,21 @@ impl Life {
         Err((Failure { cause, is_busy: true }, Some(Arc::clone(other))))
     }
 
+    /// Until it is told to stop, or has to start again.
     async fn serve(&self, mut running: Running) -> anyhow::Result<()> {
         self.adjust(&running.controls, &self.device());
+        *self.start_warnings() = std::mem::take(&mut running.warnings);
         self.phase.send_replace(Phase::Running(running.controls.clone()));
+        self.warnings().iter().for_each(|warning| warn!("{}: {warning}", self.device().name()));
         let controls = running.controls.clone();
         let stop = async move {
-            self.told_to_stop().await;
+            tokio::select! {
+                () = self.told_to_stop() => {}
+                () = controls.await_replacement() => {
+                    self.phase.send_replace(Phase::Starting(None));
+                    return;
+                }
+            }
             if !controls.is_connected() && controls.status().trouble().is_none() {
                 self.world.workshop.forget_guests(&self.device());
             }
@@ -347,7 +357,7 @@ impl Life {
         };
         match &mut running.engine {
             Engine::Endpoint(endpoint) => endpoint.run(stop).await,
-            Engine::Uplink(_) => stop.await,
+            Engine::Tap | Engine::Nic(_) => stop.await,
         }
         let (world, is_last) = (Arc::clone(&self.world), *self.order.borrow() == Order::Exit);
         let outcome = off_thread(move || world.workshop.dismantle(running, is_last)).await;
@@ -364,6 +374,10 @@ impl Life {
 
     fn facts(&self) -> MutexGuard<'_, (Arc<Device>, Whereabouts)> {
         self.facts.lock().expect("nothing panics under this lock")
+    }
+
+    fn start_warnings(&self) -> MutexGuard<'_, Vec<String>> {
+        self.warnings.lock().expect("nothing panics under this lock")
     }
 
     fn attempt(&self) -> MutexGuard<'_, Option<Instant>> {

@@ -6,16 +6,19 @@ mod changes;
 mod controls;
 mod endpoint;
 mod life;
+mod link;
 mod plan;
+mod ports;
 mod reload;
 mod report;
 mod saver;
 mod shutdown;
 mod state;
+mod tap_notes;
 mod tenants;
 mod workshop;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -161,12 +164,16 @@ impl Host {
     }
 
     fn log_warnings(&self, is_new: impl Fn(&str) -> bool) {
-        let devices: Vec<Arc<Device>> = self.lives().iter().map(|life| life.device()).collect();
-        for (name, warning) in config::warnings(devices.iter().map(Arc::as_ref)) {
-            if is_new(name) {
-                warn!("{name}: {warning}");
-            }
+        for (name, warning) in self.warnings().into_iter().filter(|(name, _)| is_new(name)) {
+            warn!("{name}: {warning}");
         }
+    }
+
+    /// Those that follow from the devices' keys, by name.
+    fn warnings(&self) -> BTreeMap<String, String> {
+        let devices: Vec<Arc<Device>> = self.lives().iter().map(|life| life.device()).collect();
+        let warnings = config::warnings(devices.iter().map(Arc::as_ref));
+        warnings.into_iter().map(|(name, warning)| (name.to_owned(), warning)).collect()
     }
 
     /// Has the state file brought up to date.

@@ -1,5 +1,6 @@
 //! The devices and their counters, as JSON. None of this waits for a change or for a poller.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use gangway_blk_backend::{BlkCounters, percentile};
@@ -15,24 +16,56 @@ use crate::inspect::silence;
 /// An attempt that has taken this long says more than the failure before it.
 const LONG_ATTEMPT: Duration = Duration::from_secs(1);
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// What a wired port's TAP counts as its own drops, and what that is to the port.
+const WIRE_DROPS: [(&str, &str); 4] = [
+    ("rx_dropped_offline", "tx_dropped_offline"),
+    ("rx_dropped_full", "tx_dropped_full"),
+    ("rx_dropped_unfit", "tx_dropped_unfit"),
+    ("tx_dropped_malformed", "rx_dropped_malformed"),
+];
+
 impl Host {
-    pub fn list(&self) -> Value {
-        let mut roster = self.any_roster();
-        roster.forget_ended();
-        let devices: Vec<Value> =
-            roster.entries.iter().map(|entry| describe(&entry.life)).collect();
-        let removed: Vec<Value> = roster.removed.iter().map(|life| describe(life)).collect();
-        json!({ "devices": devices, "removed": removed })
+    /// With a name, only that device.
+    pub fn list(&self, name: Option<&str>) -> anyhow::Result<Value> {
+        let removed = {
+            let mut roster = self.any_roster();
+            roster.forget_ended();
+            named(roster.removed.clone(), name)
+        };
+        let lives = self.lives_named(name);
+        let lives = if removed.is_empty() { lives? } else { lives.unwrap_or_default() };
+        let [devices, removed] = [lives, removed].map(|lives| self.describe(&lives));
+        Ok(json!({ "version": VERSION, "devices": devices, "removed": removed }))
     }
 
-    pub fn stats(&self) -> Value {
+    pub fn stats(&self, name: Option<&str>) -> anyhow::Result<Value> {
         let pollers = self.world.workshop.pollers.pollers().iter();
-        let pollers = pollers
-            .map(|it| json!({ "cpu": it.cpu(), "busy_nanos": it.busy_time().as_nanos() as u64 }));
-        let devices: Vec<Value> = self.lives().iter().map(|life| count(life)).collect();
-        let tenants = self.world.tenants().report();
-        json!({ "devices": devices, "pollers": pollers.collect::<Vec<_>>(), "tenants": tenants })
+        let pollers: Vec<Value> = pollers
+            .map(|it| json!({ "cpu": it.cpu(), "busy_nanos": it.busy_time().as_nanos() as u64 }))
+            .collect();
+        let devices: Vec<Value> = self.lives_named(name)?.iter().map(|life| count(life)).collect();
+        let mut tenants = self.world.tenants().report();
+        tenants.retain(|it| name.is_none() || devices[0]["tenant"] == it["name"]);
+        Ok(
+            json!({ "version": VERSION, "devices": devices, "pollers": pollers, "tenants": tenants }),
+        )
     }
+
+    pub(super) fn describe(&self, lives: &[Arc<Life>]) -> Vec<Value> {
+        let mut warnings = self.warnings();
+        lives.iter().map(|life| describe(life, warnings.remove(life.device().name()))).collect()
+    }
+
+    fn lives_named(&self, name: Option<&str>) -> anyhow::Result<Vec<Arc<Life>>> {
+        name.map(|name| self.any_roster().position(name)).transpose()?;
+        Ok(named(self.lives(), name))
+    }
+}
+
+fn named(mut lives: Vec<Arc<Life>>, name: Option<&str>) -> Vec<Arc<Life>> {
+    lives.retain(|life| name.is_none_or(|name| life.device().name() == name));
+    lives
 }
 
 fn state(life: &Life) -> &'static str {
@@ -67,7 +100,7 @@ fn condition(trouble: Option<&Trouble>) -> Condition {
     trouble.map_or(Condition::Ok, |trouble| trouble.condition)
 }
 
-pub(super) fn describe(life: &Life) -> Value {
+fn describe(life: &Life, warning: Option<String>) -> Value {
     let (device, trouble) = (life.device(), trouble(life));
     let socket = device.endpoint().and_then(|endpoint| std::path::absolute(&endpoint.socket).ok());
     let mut fields = json!({
@@ -81,9 +114,10 @@ pub(super) fn describe(life: &Life) -> Value {
         "tenant": device.tenant(),
         "condition": condition(trouble.as_ref()),
         "cause": trouble.map(|trouble| trouble.cause),
+        "warnings": life.warnings().into_iter().chain(warning).collect::<Vec<_>>(),
     });
     if let Some(Controls::Disk(disk)) = life.controls() {
-        fields["id"] = disk.id().to_string().into();
+        (fields["id"], fields["size"]) = (disk.id().to_string().into(), disk.size().into());
     }
     fields
 }
@@ -93,7 +127,7 @@ fn count(life: &Life) -> Value {
     let blank = || json!(DeviceStatus::new(device.name().to_owned()));
     let [mut fields, counters] = match life.controls() {
         Some(Controls::Disk(disk)) => [json!(disk.status), json!(disk.counters)],
-        Some(Controls::Port(port)) => [json!(port.status()), json!(port.counters())],
+        Some(Controls::Port(port, _)) => [json!(port.status()), json!(port.counters())],
         None if device.kind == Kind::Blk => [blank(), json!(BlkCounters::default())],
         None => [blank(), json!(NetCounters::default())],
     };
@@ -108,7 +142,13 @@ fn count(life: &Life) -> Value {
         for percent in [50, 99] {
             fields[format!("latency_p{percent}_nanos")] = percentile(&buckets, percent).into();
         }
-        fields["latency_buckets"] = json!(buckets);
+        (fields["latency_buckets"], fields["size"]) = (json!(buckets), disk.size().into());
+    }
+    if let (Kind::Net, Some(Controls::Port(_, Some(link)))) = (device.kind, life.controls())
+        && let Some(tap) = link.tap()
+    {
+        let counters = json!(tap.port.port.counters());
+        WIRE_DROPS.iter().for_each(|(far, near)| fields[near] = counters[far].clone());
     }
     for (name, count) in counters.as_object().into_iter().flatten() {
         fields[name] = count.clone();

@@ -9,15 +9,13 @@ use anyhow::Context;
 use gangway_blk_backend::{
     BlkDevice, BlkOptions, Disk, Image, OnFull, PastGuests, Store, hand_over_on_request,
 };
-use gangway_net_backend::{NetDevice, Switches, Uplink};
+use gangway_net_backend::{IfMissing, NicUplink, Switches};
 use gangway_poll::Pool;
 use gangway_session::Trouble;
 
 use super::controls::Controls;
 use super::endpoint::Endpoint;
-use crate::config::{
-    BlkSpec, Device, EndpointSpec, Settings, Spec, StoreSpec, UplinkKind, UplinkSpec,
-};
+use crate::config::{BlkSpec, Device, EndpointSpec, Settings, Spec, StoreSpec, UplinkKind};
 use crate::sandbox;
 use crate::socket::{Access, InUse};
 
@@ -30,7 +28,7 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    fn of(device: &Device, key: &str, cause: impl Display, is_busy: bool) -> Self {
+    pub(super) fn of(device: &Device, key: &str, cause: impl Display, is_busy: bool) -> Self {
         Self { is_busy, ..device.blame(key, cause).into() }
     }
 }
@@ -45,7 +43,9 @@ impl From<anyhow::Error> for Failure {
 pub(super) struct Workshop {
     pub(super) pollers: Pool,
     pub(super) switches: Switches,
-    keep_taps: bool,
+    /// For an uplink's TAP.
+    pub(super) if_missing: IfMissing,
+    pub(super) control: Option<PathBuf>,
     on_full: Option<OnFull>,
     /// By socket, for as long as a guest may come back there.
     past_guests: Mutex<HashMap<PathBuf, Arc<PastGuests>>>,
@@ -60,11 +60,15 @@ pub(super) struct Parts {
 pub(super) struct Running {
     pub(super) controls: Controls,
     pub(super) engine: Engine,
+    /// What the operator should know of its start.
+    pub(super) warnings: Vec<String>,
 }
 
 pub(super) enum Engine {
     Endpoint(Endpoint),
-    Uplink(Uplink),
+    /// Its port is with its link's keeper.
+    Tap,
+    Nic(NicUplink),
 }
 
 impl Workshop {
@@ -72,7 +76,8 @@ impl Workshop {
         Ok(Self {
             switches: Switches::start(&pollers).context("cannot join the pollers")?,
             pollers,
-            keep_taps: settings.keep_taps,
+            if_missing: if settings.keep_taps { IfMissing::MakeToKeep } else { IfMissing::Make },
+            control: settings.control.clone(),
             on_full: settings.on_full,
             past_guests: Mutex::default(),
         })
@@ -89,8 +94,10 @@ impl Workshop {
         let store = match &spec.store {
             StoreSpec::Null { len } => Store::Null { len: *len },
             StoreSpec::Image { path, options } => {
-                let image = Image::open(path, *options)
-                    .map_err(|error| Failure::of(device, "path", &error, error.is_busy()))?;
+                let image = Image::open(path, *options).map_err(|error| Failure {
+                    is_busy: error.is_busy(),
+                    ..device.blame_image(&error).into()
+                })?;
                 Store::Image(Box::new(image))
             }
         };
@@ -102,13 +109,8 @@ impl Workshop {
         Ok(disk)
     }
 
-    /// What the operator should know of a disk that has started.
-    pub(super) fn warnings(&self, device: &Device, parts: &Parts) -> Vec<String> {
-        let (Spec::Blk(spec), Some(image)) =
-            (&device.spec, parts.disk.as_ref().and_then(|it| it.image()))
-        else {
-            return Vec::new();
-        };
+    fn warnings(&self, spec: &BlkSpec, disk: &Disk) -> Vec<String> {
+        let Some(image) = disk.image() else { return Vec::new() };
         let is_unguarded = spec.on_full.or(self.on_full).is_none() && !spec.options.read_only;
         let is_sparse = || image.holes_and_room().is_ok_and(|(holes, _)| holes > 0);
         let sparse = "its image is sparse, and if its store fills up, the guest loses writes: set on-full=wait";
@@ -126,67 +128,47 @@ impl Workshop {
                 Failure::of(device, "socket", format_args!("{error:#}"), error.is::<InUse>())
             })
         };
-        Ok(match (&device.spec, parts.disk.clone()) {
+        match (&device.spec, parts.disk.clone()) {
             (Spec::Blk(spec), Some(disk)) => {
-                let socket = listen(&spec.endpoint)?;
+                let (warnings, socket) = (self.warnings(spec, &disk), listen(&spec.endpoint)?);
                 let past = Arc::clone(self.past_guests().entry(key(&spec.endpoint)).or_default());
                 let served = BlkDevice::new(Arc::clone(&disk), self.pollers.clone(), past);
                 let engine = Engine::Endpoint(Endpoint::new(socket, Box::new(served)));
-                Running { controls: Controls::Disk(disk), engine }
+                Ok(Running { controls: Controls::Disk(disk), engine, warnings })
             }
-            (Spec::Net(spec), _) => {
-                let (socket, name) = (listen(&spec.endpoint)?, device.name().to_owned());
-                let served = NetDevice::new(name, spec.port.clone(), spec.guest, &self.switches);
-                let controls = Controls::Port(served.control());
-                Running {
-                    controls,
-                    engine: Engine::Endpoint(Endpoint::new(socket, Box::new(served))),
-                }
+            (Spec::Net(spec), _) => self.launch_port(device, spec, || listen(&spec.endpoint)),
+            (Spec::Uplink(spec), _) if spec.kind == UplinkKind::Tap => {
+                self.launch_tap(device, spec)
             }
-            (Spec::Uplink(spec), _) => {
-                let uplink = self.open_uplink(device, spec)?;
-                Running {
-                    controls: Controls::Port(uplink.port.clone()),
-                    engine: Engine::Uplink(uplink),
-                }
-            }
+            (Spec::Uplink(spec), _) => self.launch_nic(device, spec),
             (Spec::Blk(_), None) => unreachable!("a disk's parts have the disk"),
-        })
-    }
-
-    fn open_uplink(&self, device: &Device, spec: &UplinkSpec) -> Result<Uplink, Failure> {
-        let (name, port, key) = (spec.name.clone(), spec.port.clone(), spec.kind.key());
-        match spec.kind {
-            UplinkKind::Tap => {
-                Uplink::tap(name, &spec.interface, self.keep_taps, port, &self.switches)
-                    .map_err(|error| Failure::of(device, key, &error, error.is_busy()))
-            }
-            UplinkKind::Xdp => Uplink::xdp(name, &spec.interface, port, &self.switches)
-                .map_err(|error| Failure::of(device, key, &error, error.is_busy())),
         }
     }
 
     /// Its VMM must have been sent away. With `is_last`, the process is about to end, so what only
     /// takes up memory is left.
     pub(super) fn dismantle(&self, running: Running, is_last: bool) -> anyhow::Result<()> {
-        let Running { controls, engine } = running;
+        let Running { controls, engine, .. } = running;
         match (engine, &controls) {
-            (Engine::Uplink(uplink), _) => {
-                uplink.remove(&self.switches);
-                Ok(())
+            (Engine::Nic(uplink), _) => uplink.remove(&self.switches),
+            (engine, Controls::Disk(disk)) => {
+                drop(engine);
+                return disk.close().with_context(|| format!("cannot flush {}", disk.status.name));
             }
-            (Engine::Endpoint(endpoint), Controls::Disk(disk)) => {
+            (Engine::Endpoint(_), _) if is_last => return Ok(()),
+            (Engine::Endpoint(endpoint), Controls::Port(port, _)) => {
                 drop(endpoint);
-                disk.close().with_context(|| format!("cannot flush {}", disk.status.name))
+                self.switches.remove_port(port);
             }
-            (Engine::Endpoint(endpoint), Controls::Port(port)) => {
-                drop(endpoint);
-                if !is_last {
-                    self.switches.remove_port(port);
-                }
-                Ok(())
+            (Engine::Tap, _) => {}
+        }
+        if let Some(tap) = controls.link().and_then(|link| link.tap()) {
+            tap.port.remove(&self.switches);
+            if !is_last {
+                tap.note.write(None);
             }
         }
+        Ok(())
     }
 
     /// For a device that stops with no VMM left to come back.

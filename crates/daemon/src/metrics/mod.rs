@@ -84,7 +84,7 @@ async fn read_request(stream: &mut TcpStream) -> io::Result<String> {
 
 fn reply(request: &str, host: &Host) -> String {
     let (status, body) = match request.split([' ', '?']).collect::<Vec<_>>()[..] {
-        ["GET", "/metrics", ..] => ("200 OK", text::render(&host.stats())),
+        ["GET", "/metrics", ..] => ("200 OK", text::render(&host.stats(None).unwrap_or_default())),
         _ => ("404 Not Found", "Try GET /metrics\n".into()),
     };
     let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";

@@ -68,6 +68,12 @@ pub(super) fn render(stats: &Value) -> String {
     let conditions = all("devices")
         .map(|device| (format!("{},condition={}", labels(device), device["condition"]), 1.0));
     family("condition", "Whether the device can work, and if not, why.", conditions.collect());
+    family(
+        "build_info",
+        "The running version.",
+        vec![(format!("version={}", stats["version"]), 1.0)],
+    );
+    family("disk_size_bytes", "The size that the guest sees.", each(&|it| it["size"].as_f64()));
     for (field, help) in COUNTERS {
         family(&format!("{field}_total"), help, each(&|device| device[field].as_f64()));
     }

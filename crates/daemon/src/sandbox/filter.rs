@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use gangway_blk_backend::BLKGETDISKSEQ;
+use gangway_net_backend::{SIOCBRADDIF, SIOCDEVPRIVATE};
 use libc::*;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{
@@ -62,9 +63,14 @@ pub(super) fn compile(needs: Needs) -> Result<BpfProgram, BackendError> {
         (vec![FIONBIO, BLKSSZGET, BLKPBSZGET, BLKGETDISKSEQ as Ioctl], vec![AF_UNIX]);
     let mut free = [FREE, FREE_HERE].concat();
     if needs.taps || needs.xdp {
-        requests
-            .extend([SIOCGIFINDEX, SIOCGIFMTU, SIOCGIFFLAGS, SIOCSIFFLAGS].map(|it| it as Ioctl));
+        requests.extend(
+            [SIOCGIFINDEX, SIOCGIFMTU, SIOCGIFHWADDR, SIOCGIFFLAGS, SIOCSIFFLAGS]
+                .map(|it| it as Ioctl),
+        );
         requests.extend([
+            SIOCBRADDIF,
+            SIOCDEVPRIVATE,
+            TUNGETIFF,
             TUNSETIFF,
             TUNSETQUEUE,
             TUNSETOFFLOAD,
@@ -89,7 +95,8 @@ pub(super) fn compile(needs: Needs) -> Result<BpfProgram, BackendError> {
         (SYS_ioctl, requests.into_iter().map(|request| rule(1, Eq, request as _)).collect()),
     ];
     let mut calls: BTreeMap<_, _> = free.into_iter().map(|call| (call, Vec::new())).collect();
-    for (call, alternatives) in bounded {
+    let entering = needs.namespaces.then(|| (SYS_setns, vec![rule(1, Eq, CLONE_NEWNET as u64)]));
+    for (call, alternatives) in bounded.into_iter().chain(entering) {
         calls.insert(call, alternatives.into_iter().collect::<Result<_, _>>()?);
     }
     allow_only(calls)

@@ -12,7 +12,7 @@ use rustix::thread::{
     set_capabilities,
 };
 
-use crate::config::{Device, Spec, UplinkKind, UplinkSpec};
+use crate::config::{Device, UplinkKind};
 
 /// What the daemon may still have to do.
 #[derive(Clone, Copy)]
@@ -21,18 +21,19 @@ pub struct Needs {
     taps: bool,
     /// So much power that it is kept only for a daemon that starts with such an uplink.
     xdp: bool,
+    /// Whoever has granted the daemon this capability wants it used.
+    namespaces: bool,
 }
 
 impl Needs {
     /// With `changes`, further devices can come.
     pub fn of<'a>(devices: impl Iterator<Item = &'a Device>, changes: bool) -> Self {
-        let mut needs = Self { changes, taps: changes, xdp: false };
-        for device in devices {
-            match device.spec {
-                Spec::Uplink(UplinkSpec { kind: UplinkKind::Tap, .. }) => needs.taps = true,
-                Spec::Uplink(UplinkSpec { kind: UplinkKind::Xdp, .. }) => needs.xdp = true,
-                _ => {}
-            }
+        let namespaces = changes && may_enter_namespaces();
+        let mut needs = Self { changes, taps: changes, xdp: false, namespaces };
+        for (interface, kind) in devices.filter_map(Device::interface) {
+            needs.taps |= kind == UplinkKind::Tap;
+            needs.xdp |= kind == UplinkKind::Xdp;
+            needs.namespaces |= interface.netns.is_some();
         }
         needs
     }
@@ -42,8 +43,14 @@ impl Needs {
         let mut set = CapabilitySet::DAC_OVERRIDE | CapabilitySet::CHOWN;
         set.set(CapabilitySet::NET_ADMIN, self.taps || self.xdp);
         set.set(CapabilitySet::NET_RAW | CapabilitySet::BPF | CapabilitySet::IPC_LOCK, self.xdp);
+        // The second is for a path under /proc.
+        set.set(CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_PTRACE, self.namespaces);
         set
     }
+}
+
+fn may_enter_namespaces() -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))
 }
 
 /// For the main thread, whose helpers make the changes. It also sets no_new_privs.

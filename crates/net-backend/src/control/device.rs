@@ -72,6 +72,10 @@ impl NetDevice {
         }
     }
 
+    pub(super) fn first_forwarder(&self) -> usize {
+        self.state.forwarder_of(0)
+    }
+
     fn attach_transmitter(&mut self, queue: Virtqueue, negotiated: Features) {
         let (pair, kick) = (queue.index() / 2, queue.kick_file());
         let forwarder = &self.forwarders[self.state.forwarder_of(pair)];

@@ -13,7 +13,7 @@ use super::port::{Forwarders, Kind, PortControl};
 use super::tap::TapControl;
 use crate::forward::{Egress, Forwarder, Mailboxes, Port};
 use crate::ingress::SoleTaker;
-use crate::options::{Membership, PortInfo, PortOptions};
+use crate::options::{Attachment, Membership, PortInfo, PortOptions};
 
 /// All switches of a daemon. Each comes to be with its first port.
 pub struct Switches {
@@ -28,12 +28,12 @@ struct Roster {
     /// By their numbers.
     ports: Slab<Membership>,
     switches: Slab<Members>,
-    numbers_of_switches: HashMap<String, usize>,
+    numbers_of_switches: HashMap<Attachment, usize>,
 }
 
 /// The ports of one switch, by number.
 struct Members {
-    name: String,
+    name: Attachment,
     ports: BTreeMap<usize, (PortControl, gangway_switch::Port)>,
 }
 
@@ -130,8 +130,9 @@ impl Switches {
 impl Roster {
     /// Makes the port's switch, if there is none of that name.
     fn place(&mut self, number: usize, options: &PortOptions) -> Membership {
-        let switch = *self.numbers_of_switches.entry(options.switch.clone()).or_insert_with(|| {
-            self.switches.insert(Members { name: options.switch.clone(), ports: BTreeMap::new() })
+        let name = &options.attachment;
+        let switch = *self.numbers_of_switches.entry(name.clone()).or_insert_with(|| {
+            self.switches.insert(Members { name: name.clone(), ports: BTreeMap::new() })
         });
         Membership { switch, port: options.for_switch(number) }
     }
@@ -174,7 +175,10 @@ impl Members {
         if let Some((tap, [uplink, guest])) = self.tap_and_guest()
             && uplink.vlan.or(guest.vlan).is_none()
             && !(uplink.is_isolated && guest.is_isolated)
-            && let macs @ ([] | [_]) = guest.fixed_addresses().unwrap_or_default()
+            && !(uplink.is_down || guest.is_down)
+            // All that comes down a wire is its guest's.
+            && let macs @ ([] | [_]) =
+                guest.fixed_addresses().filter(|_| !guest.is_wired).unwrap_or_default()
         {
             tap.set_sole_taker(Some(SoleTaker { port: guest.number, mac: macs.first().copied() }));
         }

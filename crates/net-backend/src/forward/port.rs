@@ -22,6 +22,8 @@ pub(crate) enum Egress {
     Xdp(XdpSockets),
     /// The uplink has no queue here, but has one with this forwarder.
     Elsewhere(usize),
+    /// Its TAP is missing.
+    Unplugged,
     Removed,
 }
 
@@ -61,6 +63,9 @@ impl Port {
 
     #[inline(always)]
     pub(crate) fn send(&mut self, frame: &Frame<'_>, now: Instant, mailboxes: &mut Mailboxes) {
+        if self.membership.port.is_down {
+            return self.tally.rx_dropped_link_down += 1;
+        }
         let limits = &self.info.rx_limits;
         if limits.is_on() {
             if !limits.is_open(now) {
@@ -80,7 +85,7 @@ impl Port {
                 None => return self.tally.rx_dropped_offline += 1,
             },
             Egress::Elsewhere(forwarder) => (*forwarder, 0),
-            Egress::Tap(_) | Egress::Xdp(_) | Egress::Removed => {
+            Egress::Tap(_) | Egress::Xdp(_) | Egress::Unplugged | Egress::Removed => {
                 return self.deliver(0, frame, now);
             }
         };
@@ -96,7 +101,8 @@ impl Port {
     /// The guest that would get any frame at once, with no limit or observer in between.
     #[inline(always)]
     pub(crate) fn open_receiver(&mut self) -> Option<(&mut Receiver, &mut Tally)> {
-        let is_plain = !self.info.rx_limits.is_on() && !self.is_observed();
+        let is_plain =
+            !self.info.rx_limits.is_on() && !self.is_observed() && !self.membership.port.is_down;
         self.receiver().filter(|_| is_plain)
     }
 
@@ -105,7 +111,7 @@ impl Port {
         match &self.egress {
             Egress::Guest(receiver) => receiver.takes(offload),
             Egress::Tap(tap) => tap.capabilities.cover(offload),
-            Egress::Xdp(_) | Egress::Elsewhere(_) | Egress::Removed => false,
+            Egress::Xdp(_) | Egress::Elsewhere(_) | Egress::Unplugged | Egress::Removed => false,
         }
     }
 
@@ -120,7 +126,9 @@ impl Port {
             },
             Egress::Tap(tap) => tap.send(frame, tally),
             Egress::Xdp(sockets) => sockets.send(frame, tally),
-            Egress::Elsewhere(_) | Egress::Removed => tally.rx_dropped_offline += 1,
+            Egress::Elsewhere(_) | Egress::Unplugged | Egress::Removed => {
+                tally.rx_dropped_offline += 1
+            }
         }
     }
 
@@ -131,7 +139,9 @@ impl Port {
             Egress::Xdp(sockets) => {
                 Need { buffers: false, time: sockets.flush(now, &self.info.status) }
             }
-            Egress::Tap(_) | Egress::Elsewhere(_) | Egress::Removed => Need::default(),
+            Egress::Tap(_) | Egress::Elsewhere(_) | Egress::Unplugged | Egress::Removed => {
+                Need::default()
+            }
         };
         self.tally.flush(&self.info.counters);
         need

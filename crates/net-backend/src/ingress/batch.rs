@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use gangway_packet::Offload;
-use gangway_packet::ethernet;
+use gangway_packet::{MacAddress, Offload, ethernet};
 use gangway_poll::Context;
 use gangway_switch::{Exit, IpFilter, Refusal, Route, Tagging};
 use gangway_vring::Window;
@@ -290,13 +289,26 @@ impl Ingress<'_> {
         match refusal {
             Refusal::Malformed => self.tally.tx_dropped_malformed += 1,
             Refusal::Tagged => self.tally.tx_dropped_vlan += 1,
-            Refusal::Spoofed => self.tally.tx_dropped_spoofed += 1,
+            Refusal::Spoofed => self.refuse_source(frame),
+            Refusal::Down => self.tally.tx_dropped_link_down += 1,
             Refusal::LinkLocal => self.tally.tx_dropped_link_local += 1,
             Refusal::IpSpoofed => self.tally.tx_dropped_ip_spoofed += 1,
             Refusal::IpService => self.tally.tx_dropped_ip_service += 1,
             Refusal::IpUnchecked => self.tally.tx_dropped_ip_unchecked += 1,
             Refusal::Isolated => self.tally.tx_dropped_isolated += 1,
             Refusal::Local => self.answer(frame),
+        }
+    }
+
+    /// The usual cause is a VMM that has given its guest another address, so the log names it once.
+    fn refuse_source(&mut self, frame: &Frame<'_>) {
+        self.tally.tx_dropped_spoofed += 1;
+        if let [_, source, ..] = *frame.head.as_chunks().0
+            && !std::mem::replace(&mut self.sender.has_spoofed, true)
+        {
+            let source = MacAddress::new(source);
+            let complaint = format_args!("drops frames from {source}, which mac= forbids it");
+            self.sender.port.status.warn(complaint);
         }
     }
 

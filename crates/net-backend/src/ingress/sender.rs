@@ -22,12 +22,21 @@ pub(crate) struct Sender {
     /// What the gate has charged for the next frame.
     pub(super) prepaid: Option<Cost>,
     pub(super) leftover: Option<Box<Leftover>>,
+    pub(super) has_spoofed: bool,
 }
 
 impl Sender {
     pub(crate) fn new(forwarder: TaskId<Forwarder>, port: Arc<PortInfo>) -> Self {
         let gate = Gate::new(Arc::clone(&port.tx_limits));
-        Self { forwarder, port, ticket: None, gate, prepaid: None, leftover: None }
+        Self {
+            forwarder,
+            port,
+            ticket: None,
+            gate,
+            prepaid: None,
+            leftover: None,
+            has_spoofed: false,
+        }
     }
 
     /// Whether the rate limit lets the next frame pass. Give its length, if that is known.

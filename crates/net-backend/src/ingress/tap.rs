@@ -162,9 +162,7 @@ impl TapReader {
     fn stop_reading(&mut self, error: Errno, now: Instant, status: &DeviceStatus) {
         if error != Errno::AGAIN {
             self.audience = Audience::Several;
-            if status.connected.swap(false, Relaxed) {
-                status.warn(format_args!("the TAP is gone: {error}"));
-            }
+            status.connected.store(false, Relaxed);
         } else if let Audience::Becoming(taker, time) = self.audience
             && now >= time
         {

@@ -3,12 +3,18 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::{io, mem};
 
 use libc::{c_int, c_short, ifreq};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
 
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
+/// Of linux/sockios.h and linux/if_bridge.h.
+pub const SIOCBRADDIF: libc::Ioctl = 0x89a2;
+pub const SIOCDEVPRIVATE: libc::Ioctl = 0x89f0;
+const BRCTL_GET_PORT_LIST: usize = 7;
+const MAX_BRIDGE_PORTS: usize = 1024;
 
 /// `struct ethtool_channels` of linux/ethtool.h.
 #[derive(Default)]
@@ -37,37 +43,21 @@ pub fn check_interface_name(name: &str) -> Result<(), &'static str> {
     is_valid.then_some(()).ok_or("its name must be 1 to 15 bytes, with no '/', ':', '%' or spaces")
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Link {
-    Up,
-    /// A TAP has no carrier while nobody has it open, and for a moment after.
-    NoCarrier,
-    Down,
-    Missing,
-}
-
-impl Link {
-    /// `None` if the kernel cannot be asked. It never waits.
-    pub fn of(name: &str) -> Option<Self> {
-        match Interface::new(name).ok()?.flags() {
-            Ok(flags) if flags & libc::IFF_UP == 0 => Some(Self::Down),
-            Ok(flags) if flags & libc::IFF_RUNNING == 0 => Some(Self::NoCarrier),
-            Ok(_) => Some(Self::Up),
-            Err(error) => (error.raw_os_error() == Some(libc::ENODEV)).then_some(Self::Missing),
-        }
-    }
-}
-
 /// An interface by its name. It need not exist.
 pub(super) struct Interface<'a> {
     name: &'a str,
-    control: OwnedFd,
+    control: Arc<OwnedFd>,
 }
 
 impl<'a> Interface<'a> {
     pub(super) fn new(name: &'a str) -> Result<Self, InterfaceError> {
         check_interface_name(name).map_err(InterfaceError::BadName)?;
-        Ok(Self { name, control: open_socket(AddressFamily::UNIX)? })
+        Ok(Self { name, control: open_socket(AddressFamily::UNIX)?.into() })
+    }
+
+    /// `control` is any socket of the interface's namespace.
+    pub(super) fn through(control: Arc<OwnedFd>, name: &'a str) -> Self {
+        Self { name, control }
     }
 
     pub(super) fn index(&self) -> Option<u32> {
@@ -92,7 +82,7 @@ impl<'a> Interface<'a> {
         Ok(channels.receive + channels.combined)
     }
 
-    fn flags(&self) -> io::Result<c_int> {
+    pub(super) fn flags(&self) -> io::Result<c_int> {
         let answer = self.ask(&self.control, libc::SIOCGIFFLAGS as _, 0)?;
         // SAFETY: the whole union is initialized, and any bits are a number.
         Ok(c_int::from(unsafe { answer.ifr_ifru.ifru_flags }))
@@ -100,6 +90,36 @@ impl<'a> Interface<'a> {
 
     pub(super) fn bring_up(&self) -> io::Result<()> {
         self.ask(&self.control, libc::SIOCSIFFLAGS as _, self.flags()? | libc::IFF_UP).map(drop)
+    }
+
+    /// Makes the interface with that index a port of this bridge.
+    pub(super) fn add_port(&self, index: u32) -> io::Result<()> {
+        let mut argument = self.argument();
+        argument.ifr_ifru.ifru_ifindex = index as c_int;
+        // SAFETY: the kernel reads one `ifreq`.
+        check(unsafe { libc::ioctl(self.control.as_raw_fd(), SIOCBRADDIF, &raw mut argument) })
+    }
+
+    /// Call it only for a bridge, since each driver gives this request a meaning of its own.
+    pub(super) fn has_port(&self, index: u32) -> io::Result<bool> {
+        let mut ports = [0_u32; MAX_BRIDGE_PORTS];
+        let mut command = [BRCTL_GET_PORT_LIST, ports.as_mut_ptr() as usize, ports.len(), 0];
+        let mut argument = self.argument();
+        argument.ifr_ifru.ifru_data = command.as_mut_ptr().cast();
+        // SAFETY: a bridge reads one `ifreq` and four words, and writes as many numbers as those allow.
+        check(unsafe { libc::ioctl(self.control.as_raw_fd(), SIOCDEVPRIVATE, &raw mut argument) })?;
+        Ok(ports.contains(&index))
+    }
+
+    /// Whether `queue` is one of this macvtap's. Names and indexes repeat in other namespaces.
+    pub(super) fn owns(&self, queue: &impl AsRawFd) -> io::Result<bool> {
+        let identify = |answer: ifreq| {
+            // SAFETY: the whole union is initialized, and any bits are an address.
+            (answer.ifr_name, unsafe { answer.ifr_ifru.ifru_hwaddr.sa_data })
+        };
+        let request = libc::SIOCGIFHWADDR as _;
+        Ok(identify(self.ask(queue, request, 0)?)
+            == identify(self.ask(&self.control, request, 0)?))
     }
 
     /// Makes `tun` a queue of this TAP.
@@ -154,7 +174,7 @@ pub(super) fn make_promiscuous(index: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn open_socket(family: AddressFamily) -> io::Result<OwnedFd> {
+pub(super) fn open_socket(family: AddressFamily) -> io::Result<OwnedFd> {
     Ok(socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
 }
 

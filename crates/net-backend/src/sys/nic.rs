@@ -11,6 +11,7 @@ use xdp::nic::NicIndex;
 use super::bpf::Redirect;
 use super::interface::{Interface, InterfaceError, make_promiscuous};
 use super::xdp_socket::{MAX_FRAME_LEN, Socket};
+use crate::location::Location;
 
 /// An Ethernet header with two tags.
 const LINK_OVERHEAD: usize = ethernet::HEADER_LEN + 8;
@@ -68,8 +69,10 @@ pub(crate) struct Nic {
 
 impl Nic {
     /// Returns a socket for each receive queue, and at least one.
-    pub(crate) fn open(name: &str) -> Result<(Self, Vec<Socket>), XdpError> {
-        Self::take_over(name).map_err(|cause| XdpError { name: name.to_owned(), cause })
+    pub(crate) fn open(at: &Location) -> Result<(Self, Vec<Socket>), XdpError> {
+        let outcome = at.visit(|_| Self::take_over(&at.name));
+        let outcome = outcome.unwrap_or_else(|error| Err(Cause::Io(error)));
+        outcome.map_err(|cause| XdpError { name: at.to_string(), cause })
     }
 
     fn take_over(name: &str) -> Result<(Self, Vec<Socket>), Cause> {

@@ -1,6 +1,6 @@
 //! The elements to merge into a libvirt domain.
 
-use super::Vm;
+use super::{Plug, Vm};
 
 const RECONNECT: &str = "\n      <reconnect enabled='yes' timeout='1'/>\n    ";
 
@@ -16,9 +16,25 @@ pub(super) fn xml(vm: &Vm) -> String {
 "
         )
     });
+    let devices = devices(vm, |number, _| number);
+    format!("{}<devices>\n{devices}</devices>\n", memory.unwrap_or_default())
+}
+
+/// We cannot know which targets the domain uses. A disk gets one of three letters, which follows from
+/// its name, so that the same text also detaches it.
+pub(super) fn lone_device(vm: &Vm) -> String {
+    const SHORTER: usize = 26 + 26 * 26;
+    let hash = |sum: usize, byte: u8| (sum * 31 + usize::from(byte)) % 26_usize.pow(3);
+    devices(vm, |_, disk| SHORTER + disk.name.bytes().fold(0, hash))
+}
+
+/// `target` turns a disk's position into the number of its target.
+fn devices(vm: &Vm, target: impl Fn(usize, &Plug) -> usize) -> String {
+    let rom = if vm.has_roms { "" } else { "\n    <rom enabled='no'/>" };
     let iommu = if vm.is_confidential { " iommu='on'" } else { "" };
     let disks = vm.disks.iter().enumerate().map(|(number, disk)| {
-        let (path, queues, letters) = (escape(&disk.socket), disk.queues, letters(number));
+        let (path, queues) = (escape(&disk.socket), disk.queues);
+        let letters = letters(target(number, disk));
         format!(
             "  <disk type='vhostuser' device='disk'>
     <driver name='qemu' type='raw' queues='{queues}'{iommu}/>
@@ -37,16 +53,12 @@ pub(super) fn xml(vm: &Vm) -> String {
             "  <interface type='vhostuser'>{mac}
     <source type='unix' path='{path}' mode='{mode}'>{reconnect}</source>
     <model type='virtio'/>
-    <driver queues='{queues}'{iommu}/>
+    <driver queues='{queues}'{iommu}/>{rom}
   </interface>
 "
         )
     });
-    format!(
-        "{}<devices>\n{}</devices>\n",
-        memory.unwrap_or_default(),
-        disks.chain(ports).collect::<String>()
-    )
+    disks.chain(ports).collect()
 }
 
 /// a to z, and then aa.

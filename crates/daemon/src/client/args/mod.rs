@@ -41,6 +41,12 @@ pub struct Flags {
     /// Leave the memory out, and share it yourself
     #[arg(long, conflicts_with = "memory")]
     devices_only: bool,
+    /// For libvirt: print one device alone, for `virsh attach-device` and `detach-device`
+    #[arg(long, conflicts_with = "memory")]
+    hotplug: bool,
+    /// Give the ports no boot ROM
+    #[arg(long)]
+    no_rom: bool,
     /// Queues for each disk, and pairs for each port, up to its ceiling. At most one for each vCPU
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..))]
     queues: u16,
@@ -54,6 +60,7 @@ fn mebibytes(text: &str) -> Result<u64, &'static str> {
 struct Vm {
     memory_mib: Option<u64>,
     is_confidential: bool,
+    has_roms: bool,
     disks: Vec<Plug>,
     ports: Vec<Plug>,
 }
@@ -68,11 +75,17 @@ struct Plug {
 }
 
 pub fn run(flags: &Flags) -> anyhow::Result<()> {
+    let is_one_for_libvirt = matches!((flags.vmm, &flags.devices[..]), (Vmm::Libvirt, [_]));
+    anyhow::ensure!(
+        is_one_for_libvirt || !flags.hotplug,
+        "--hotplug takes one device, and --vmm libvirt"
+    );
     let known = flags.known_devices()?;
     let memory_mib = Some(flags.memory).filter(|_| !flags.devices_only);
     let mut vm = Vm {
         memory_mib,
         is_confidential: flags.confidential,
+        has_roms: !flags.no_rom,
         disks: Vec::new(),
         ports: Vec::new(),
     };
@@ -99,9 +112,14 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     {
         bail!("this VMM cannot listen for a disk: take mode=client off {}", disk.name);
     }
+    for port in vm.ports.iter().filter(|port| port.mac.is_none()) {
+        let risk = "so the VMM picks its address, and QEMU picks the same for every VM";
+        eprintln!("gangway: warning: {} has no mac=, {risk}", port.name);
+    }
     print(&match flags.vmm {
         Vmm::Qemu => for_shell(&qemu::arguments(&vm))?,
         Vmm::CloudHypervisor => for_shell(&cloud_hypervisor::arguments(&vm)?)?,
+        Vmm::Libvirt if flags.hotplug => libvirt::lone_device(&vm),
         Vmm::Libvirt => libvirt::xml(&vm),
     })
 }
@@ -119,7 +137,7 @@ impl Flags {
         let parse = |listed: &serde_json::Value| {
             Ok((parse_listed(listed)?, text(&listed["socket"]).to_owned()))
         };
-        items(&self.daemon.ask(&Request::List)?, "devices").map(parse).collect()
+        items(&self.daemon.ask(&Request::List { name: None })?, "devices").map(parse).collect()
     }
 }
 

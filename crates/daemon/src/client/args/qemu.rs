@@ -10,6 +10,7 @@ pub(super) fn arguments(vm: &Vm) -> Vec<String> {
         options.push(("-machine", "memory-backend=ram".into()));
     }
     let platform = if vm.is_confidential { ",iommu_platform=on,disable-legacy=on" } else { "" };
+    let rom = if vm.has_roms { "" } else { ",romfile=" };
     for (number, disk) in vm.disks.iter().enumerate() {
         let id = format!("gangway-disk{number}");
         options.push(("-chardev", chardev(&id, disk)));
@@ -29,7 +30,7 @@ pub(super) fn arguments(vm: &Vm) -> Vec<String> {
         let offloads = "ctrl_guest_offloads=off";
         options.push((
             "-device",
-            format!("virtio-net-pci,netdev={id}{mac}{multiqueue},{offloads}{platform}"),
+            format!("virtio-net-pci,netdev={id}{mac}{multiqueue},{offloads}{platform}{rom}"),
         ));
     }
     options.into_iter().flat_map(|(flag, value)| [flag.into(), value]).collect()

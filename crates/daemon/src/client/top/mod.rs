@@ -40,7 +40,10 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
 
 impl Flags {
     fn sample(&self) -> anyhow::Result<Sample> {
-        Ok(Sample { report: self.daemon.ask(&Request::Stats)?, time: Instant::now() })
+        Ok(Sample {
+            report: self.daemon.ask(&Request::Stats { name: None })?,
+            time: Instant::now(),
+        })
     }
 
     fn watch(&self, terminal: &mut DefaultTerminal, mut last: Sample) -> anyhow::Result<()> {

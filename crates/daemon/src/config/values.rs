@@ -1,4 +1,4 @@
-//! Takes a device's keys apart, and reads their values.
+//! Reads the values of keys.
 
 use std::fmt::Display;
 use std::num::NonZeroU64;
@@ -9,96 +9,6 @@ use std::time::Duration;
 
 use humantime::{format_duration, parse_duration};
 use nix::unistd::{Group, User};
-
-use super::keys::{Keys, Values};
-
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub struct Mistake {
-    /// Unless the fault lies in several together.
-    pub key: Option<String>,
-    cause: String,
-}
-
-/// The keys that have not been taken yet.
-pub struct Fields {
-    left: Keys,
-    known: Vec<&'static str>,
-    culprit: Option<String>,
-}
-
-impl Fields {
-    pub fn read<T>(
-        keys: Keys,
-        take: impl FnOnce(&mut Self) -> Result<T, String>,
-    ) -> Result<T, Mistake> {
-        let mut fields = Self { left: keys, known: Vec::new(), culprit: None };
-        take(&mut fields).map_err(|cause| Mistake { key: fields.culprit, cause })
-    }
-
-    pub fn take<T: FromStr<Err: Display>>(
-        &mut self,
-        key: &'static str,
-    ) -> Result<Option<T>, String> {
-        self.take_with(key, str::parse)
-    }
-
-    pub fn take_with<T, E: Display>(
-        &mut self,
-        key: &'static str,
-        parse: impl Fn(&str) -> Result<T, E>,
-    ) -> Result<Option<T>, String> {
-        Ok(self.take_up_to(1, key, parse)?.pop())
-    }
-
-    /// For a key that may be repeated.
-    pub fn take_up_to<T, E: Display>(
-        &mut self,
-        most: usize,
-        key: &'static str,
-        parse: impl Fn(&str) -> Result<T, E>,
-    ) -> Result<Vec<T>, String> {
-        self.known.push(key);
-        let Some(Values(values)) = self.left.remove(key) else { return Ok(Vec::new()) };
-        let parse = |(position, value): (usize, &String)| {
-            if value.contains(char::is_control) {
-                // Values turn up in logs, terminals and metrics.
-                Err(format!("{key} has a control character"))
-            } else if values[..position].contains(value) {
-                Err(format!("{key}={value} is given twice"))
-            } else {
-                parse(value).map_err(|cause| format!("{key}={value}: {cause}"))
-            }
-        };
-        let outcome = match values.len() {
-            count if count > most && most > 1 => {
-                Err(format!("{key} can have at most {most} values"))
-            }
-            count if count == 0 || count > most || values.iter().any(String::is_empty) => {
-                Err(format!("{key} needs one value"))
-            }
-            _ => values.iter().enumerate().map(parse).collect(),
-        };
-        outcome.inspect_err(|_| self.culprit = Some(key.into()))
-    }
-
-    /// Keys that are read elsewhere, and that a misspelling may have meant.
-    pub fn suggest(&mut self, keys: impl IntoIterator<Item = &'static str>) {
-        self.known.extend(keys);
-    }
-
-    /// Refuses any key that nobody asked for.
-    pub fn finish(&mut self) -> Result<(), String> {
-        let Some((key, _)) = self.left.pop_first() else { return Ok(()) };
-        let likeness = |known: &&str| strsim::jaro_winkler(&key.to_lowercase(), known);
-        let nearest = self.known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        let hint = match nearest.filter(|nearest| likeness(nearest) > 0.8) {
-            Some(nearest) => format!("did you mean '{nearest}'?"),
-            None => format!("the keys are {}", self.known.join(", ")),
-        };
-        Err(format!("unknown key '{}'; {hint}", self.culprit.insert(key).escape_debug()))
-    }
-}
 
 pub fn socket_path(text: &str) -> anyhow::Result<PathBuf> {
     crate::socket::address(Path::new(text)).map(|_| text.into())
@@ -175,23 +85,32 @@ fn split_unit(text: &str) -> (&str, String) {
 
 /// A whole number of sectors, in bytes. K, M, G and T are powers of 1024, with or without `iB`.
 pub fn size(text: &str) -> Result<u64, &'static str> {
-    let (digits, unit) = split_unit(text);
+    const FORM: &str = "expected a size like 4096, 64K, 1.5G or 2TiB";
+    let (number, unit) = split_unit(text);
     let shift = match unit.as_str() {
-        "" => Some(0),
-        "k" | "kib" => Some(10),
-        "m" | "mib" => Some(20),
-        "g" | "gib" => Some(30),
-        "t" | "tib" => Some(40),
-        _ => None,
+        "" => 0,
+        "k" | "kib" => 10,
+        "m" | "mib" => 20,
+        "g" | "gib" => 30,
+        "t" | "tib" => 40,
+        "kb" | "mb" | "gb" | "tb" => {
+            return Err("that unit can mean two things: write K, M, G or T, for powers of 1024");
+        }
+        _ => return Err(FORM),
     };
-    let bytes = digits
-        .parse::<u64>()
-        .ok()
-        .zip(shift)
-        .and_then(|(count, shift)| count.checked_mul(1 << shift));
-    bytes
-        .filter(|&bytes| bytes > 0 && bytes % 512 == 0)
-        .ok_or("expected a multiple of 512 bytes, like 4096, 64K or 1G")
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let scaled = u128::from([whole, fraction].concat().parse::<u64>().map_err(|_| FORM)?) << shift;
+    let scale = u128::from(10_u64.checked_pow(fraction.len() as u32).ok_or(FORM)?);
+    if scaled == 0 || scaled % (512 * scale) != 0 {
+        return Err("expected a multiple of 512 bytes, like 4096, 64K or 1G");
+    }
+    (scaled / scale).try_into().map_err(|_| FORM)
+}
+
+/// A size, with or without `/s`.
+pub fn byte_rate(text: &str) -> Result<NonZeroU64, &'static str> {
+    let bytes = size(text.strip_suffix("/s").unwrap_or(text))?;
+    Ok(NonZeroU64::new(bytes).expect("no size is zero"))
 }
 
 /// A list like `2,4-7`.
@@ -241,8 +160,23 @@ mod tests {
     #[test]
     fn sizes_take_binary_units_in_either_case() {
         assert_eq!(["512", "4k", "1MiB", "2G"].map(size), [512, 4096, 1 << 20, 2 << 30].map(Ok));
-        for bad in ["0", "513", "1.5G", "G", "1GB", "-512", "99999999999T"] {
-            assert!(size(bad).is_err(), "{bad}");
+        assert_eq!(
+            ["1.5G", "0.25 KiB", ".5k"].map(size).map(Result::ok),
+            [Some(3 << 29), None, Some(512)]
+        );
+        assert_eq!(byte_rate("100M/s").map(NonZeroU64::get), Ok(100 << 20));
+        for (bad, hint) in [
+            ("0", "512"),
+            ("513", "512"),
+            ("0.1G", "512"),
+            ("1GB", "powers of 1024"),
+            ("100MB/s", "powers of 1024"),
+            ("G", "a size like"),
+            ("1.2.3G", "a size like"),
+            ("-512", "a size like"),
+            ("99999999999T", "a size like"),
+        ] {
+            assert!(byte_rate(bad).unwrap_err().contains(hint), "{bad}");
         }
     }
 
