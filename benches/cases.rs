@@ -96,6 +96,21 @@ fn add_disks(cases: &mut Vec<Case>, options: &Options) {
             cases.push(set.case(name, move |bench| disks::against_peers(bench, store, load)));
         }
     }
+    for (name, load) in [loads[0], loads[2]] {
+        let name = format!("blk: loop device, {name}");
+        cases.push(
+            Set::Default.case(name, move |bench| disks::against_peers(bench, Store::Loop, load)),
+        );
+    }
+    cases.push(Set::Default.case("qcow2: cached, 4 KiB reads", disks::qcow2::reads));
+    for (name, store) in [STORES[1], ("loop device", Store::Loop), STORES[3]] {
+        let name = format!("qcow2: first writes, {name}");
+        cases.push(Set::Default.case(name, move |bench| disks::qcow2::first_writes(bench, store)));
+    }
+    cases.extend(["snapshot", "move"].map(|verb| {
+        Set::Default
+            .case(format!("copies: {verb}"), move |bench| disks::copies::pauses(bench, verb))
+    }));
     // SPDK has no cached I/O.
     for (name, store) in STORES.into_iter().filter(|(_, store)| *store != Store::Cached) {
         cases.extend(options.spdk.clone().map(|program| {

@@ -45,7 +45,7 @@ for job in "$@"; do
         wanted_qemu+=(qemu-system-x86)
         ;;
     peers)
-        wanted+=(dpdk-dev librte-net-{tap,vhost,virtio}"$dpdk_abi" mount socat)
+        wanted+=(dpdk-dev librte-net-{tap,vhost,virtio}"$dpdk_abi" mount socat xfsprogs)
         wanted_qemu+=(qemu-utils)
         ;;
     firmware) wanted+=(mtools ovmf syslinux systemd-boot-efi) ;;

@@ -4,6 +4,7 @@ mod blk;
 mod cli;
 mod cloud_hypervisor;
 mod containment;
+mod copies;
 mod exits;
 mod faults;
 mod guest_kernel;

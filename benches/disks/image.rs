@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use gangway_rig::random_bytes;
+use gangway_rig::{LoopDevice, Mount, random_bytes};
 use tempfile::TempDir;
 
 pub const IMAGE_LEN: usize = 256 << 20;
@@ -17,14 +17,20 @@ pub enum Store {
     Tmpfs,
     Cached,
     Direct,
+    /// Direct I/O on ext4, on a loop device in memory.
+    Loop,
 }
 
 impl Store {
+    pub fn is_direct(self) -> bool {
+        matches!(self, Self::Direct | Self::Loop)
+    }
+
     /// The daemon's flag for a disk on the image, with a space after it.
     pub fn flag(self, name: &str) -> String {
         let keys = match self {
             Self::Null => "null=1G",
-            Self::Direct => "path=disk.img,lock=off,direct=on",
+            Self::Direct | Self::Loop => "path=disk.img,lock=off,direct=on",
             Self::Tmpfs | Self::Cached => "path=disk.img,lock=off,direct=off",
         };
         format!("--blk socket={name}.sock,{keys} ")
@@ -34,17 +40,31 @@ impl Store {
 pub struct TestImage {
     pub store: Store,
     directory: TempDir,
+    _mount: Option<(Mount, LoopDevice)>,
 }
 
 impl TestImage {
     pub fn new(store: Store) -> Self {
-        let parent = if store == Store::Tmpfs { "/dev/shm" } else { "/var/tmp" };
-        let image = Self { store, directory: tempfile::tempdir_in(parent).expect("no room") };
+        let mount = (store == Store::Loop).then(|| {
+            let memory = tempfile::NamedTempFile::new_in("/dev/shm").expect("no room");
+            memory.as_file().set_len(4 * IMAGE_LEN as u64).expect("no room");
+            let device = LoopDevice::new(memory.path(), 512);
+            (Mount::ext4(&device), device)
+        });
+        let parent = match &mount {
+            Some((mount, _)) => mount.path(""),
+            None => if store == Store::Tmpfs { "/dev/shm" } else { "/var/tmp" }.into(),
+        };
+        let image = Self {
+            store,
+            directory: tempfile::tempdir_in(parent).expect("no room"),
+            _mount: mount,
+        };
         let bytes = random_bytes(1, IMAGE_LEN);
         File::create(image.path())
             .and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))
             .expect("no room for an image");
-        if store == Store::Direct {
+        if store.is_direct() {
             image.leave_cache();
         }
         image
@@ -81,7 +101,7 @@ impl TestImage {
         }
         // The next contender is not to pay for this one's writes.
         file.sync_all().expect("the store works");
-        if self.store == Store::Direct {
+        if self.store.is_direct() {
             self.leave_cache();
         }
     }

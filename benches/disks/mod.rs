@@ -1,8 +1,10 @@
 //! The block device against its peers, with a polling client.
 
+pub mod copies;
 mod image;
 mod load;
 mod peers;
+pub mod qcow2;
 mod reader;
 mod restart;
 
@@ -56,7 +58,7 @@ pub fn against_peers(bench: &Bench, store: Store, load: Load) -> Vec<Table> {
             })
         }));
     }
-    if store == Store::Direct {
+    if store.is_direct() {
         contenders.push(Contender::new("bare io_uring", || {
             run(BlkClient::open_direct(&image.path(), load.depth, load.len))
         }));

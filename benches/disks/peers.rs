@@ -38,15 +38,20 @@ pub fn storage_daemon_settings(image: &TestImage) -> Vec<&'static str> {
         // From Linux 6.6, tmpfs takes O_DIRECT, which lets the peer use it without helper threads.
         Store::Tmpfs if image.takes_direct_io() => [&DIRECT[..1], &CACHED].concat(),
         Store::Tmpfs | Store::Cached => CACHED.into(),
-        Store::Direct => DIRECT.into(),
+        Store::Direct | Store::Loop => DIRECT.into(),
     }
 }
 
 pub fn storage_daemon(bench: &Bench, store: Store, setting: &str) -> Command {
     let driver =
         if store == Store::Null { "null-co,size=1073741824" } else { "file,filename=disk.img" };
+    storage_daemon_on(bench, &format!("{driver},{setting}"))
+}
+
+/// `driver` goes on with its options.
+pub fn storage_daemon_on(bench: &Bench, driver: &str) -> Command {
     let arguments = format!(
-        "--object iothread,id=io,poll-max-ns=1000000 --blockdev node-name=disk,driver={driver},{setting} \
+        "--object iothread,id=io,poll-max-ns=1000000 --blockdev node-name=disk,driver={driver} \
          --export type=vhost-user-blk,id=export,node-name=disk,addr.type=unix,addr.path={SOCKET},writable=on,iothread=io"
     );
     bench.peer(STORAGE_DAEMON, &arguments)
@@ -61,7 +66,7 @@ pub fn stock(bench: &Bench, store: Store) -> Command {
 
 /// What the process that [`stock`] starts does.
 pub fn serve_stock(store: Store) -> Result<()> {
-    let flags = if store == Store::Direct { libc::O_DIRECT } else { 0 };
+    let flags = if store.is_direct() { libc::O_DIRECT } else { 0 };
     let open = || File::options().read(true).write(true).custom_flags(flags).open("disk.img");
     let image = (store != Store::Null).then(open).transpose()?;
     serve_stock_disk(Path::new(SOCKET), image).map_err(|error| anyhow!(error))
@@ -69,7 +74,7 @@ pub fn serve_stock(store: Store) -> Result<()> {
 
 pub fn cloud_hypervisor(bench: &Bench, directory: &Path, store: Store) -> Command {
     let keys =
-        format!("path=disk.img,socket={SOCKET},poll_queue=true,direct={}", store == Store::Direct);
+        format!("path=disk.img,socket={SOCKET},poll_queue=true,direct={}", store.is_direct());
     bench.peer(directory.join("vhost_user_block"), &format!("--block-backend {keys}"))
 }
 

@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 
 use arbitrary::{Result, Unstructured};
-use gangway_blk_backend::{Image, ImageOptions, Store};
+use gangway_blk_backend::{Format, Image, ImageOptions, Store};
 use gangway_pmd::raw::{Buffer, Connection, Queue, SharedMemory};
 use gangway_rig::memory::{guest_memory, read};
 use gangway_rig::{PATIENCE, random_bytes};
@@ -43,11 +43,12 @@ impl Driver {
             read_only: false,
             lock: true,
             is_incoming: false,
-            is_raw: true,
+            format: Some(Format::Raw),
+            backing: Vec::new(),
             block_len: 512,
         };
         let disk =
-            devices::disk(Store::Image(Box::new(Image::open(file.path(), options).unwrap())));
+            devices::disk(Store::Image(Box::new(Image::open(file.path(), &options).unwrap())));
         let memory = guest_memory();
         let mut connection = devices::drive(disk, |socket| {
             Connection::open(socket, &[VIRTIO_BLK_F_FLUSH], &memory).unwrap()

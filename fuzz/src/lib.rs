@@ -1,9 +1,10 @@
-//! Fuzz targets for all that guests and VMMs send. A finding is a panic, on any thread.
+//! Fuzz targets for all that guests and VMMs send, and for images. A finding is a panic, on any thread.
 
 mod block;
 mod devices;
 mod messages;
 mod packets;
+mod qcow2;
 mod rings;
 mod rules;
 
@@ -18,6 +19,7 @@ pub fn target(name: &str) -> Option<Target> {
         "messages" => messages::target(),
         "block" => block::target(),
         "packets" => packets::target(),
+        "qcow2" => qcow2::target(),
         "rules" => rules::target(),
         _ => return None,
     })

@@ -37,3 +37,8 @@ fn packets() {
 fn rules() {
     run("rules");
 }
+
+#[test]
+fn qcow2() {
+    run("qcow2");
+}

@@ -7,6 +7,7 @@ mod faults;
 mod images;
 mod libblkio;
 mod linux;
+mod qcow2;
 mod rates;
 mod requests;
 mod resizing;

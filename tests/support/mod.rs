@@ -3,6 +3,7 @@ mod control;
 mod disk;
 mod fake_store;
 mod guest_load;
+mod images;
 mod neighbour;
 mod stores;
 
@@ -19,6 +20,7 @@ pub use gangway_rig::memory::*;
 pub use gangway_rig::nic::*;
 use gangway_rig::{Daemon, random_bytes, usable_cpus};
 pub use guest_load::*;
+pub use images::*;
 pub use neighbour::*;
 pub use stores::*;
 use tempfile::TempDir;

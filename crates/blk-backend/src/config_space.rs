@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use virtio_bindings::virtio_blk::virtio_blk_config;
 
 use crate::write_cache::Toggle;
-use crate::{Disk, SECTOR_LEN, Store};
+use crate::{Disk, SECTOR_LEN};
 
 pub(crate) const WRITE_BACK: usize = offset_of!(virtio_blk_config, wce);
 
@@ -17,10 +17,8 @@ const LEAST_DISCARD_LEN: u32 = 4096;
 
 pub(crate) fn encode(disk: &Disk) -> Vec<u8> {
     let options = &disk.options;
-    let physical_len = match &disk.store {
-        Store::Null { .. } => options.block_len,
-        Store::Image(image) => image.geometry.physical_len.max(options.block_len),
-    };
+    let physical_len =
+        disk.image().map_or(0, |it| it.file.geometry.physical_len).max(options.block_len);
     let blocks_in_physical = physical_len / options.block_len;
     let sectors = |len: u64| (len / SECTOR_LEN) as u32;
 

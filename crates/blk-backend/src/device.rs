@@ -134,7 +134,7 @@ impl Device for BlkDevice {
     }
 
     fn stamp(&self) -> DeviceStamp {
-        self.disk.identity().stamp()
+        self.disk.stamp()
     }
 
     fn arrive(&mut self, guest: Arrival) -> Result<(), Box<dyn Error + Send + Sync>> {

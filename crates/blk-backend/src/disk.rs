@@ -2,8 +2,9 @@
 
 use std::io;
 use std::num::NonZeroU64;
-use std::sync::atomic::AtomicU64;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
@@ -15,8 +16,12 @@ use crate::health::Health;
 use crate::helpers::Helpers;
 use crate::slots::Allowance;
 use crate::store::Identity;
+use crate::traffic::Traffic;
 use crate::write_cache::WriteCache;
-use crate::{BlkCounters, DiskId, Image, ImageError, Latencies, SECTOR_LEN, SERIAL_LEN, Store};
+use crate::{
+    BlkCounters, DiskId, Image, ImageError, Latencies, Operation, Purpose, SECTOR_LEN, SERIAL_LEN,
+    Store,
+};
 
 /// What becomes of a write for which the store has no room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,6 +60,8 @@ pub enum ResizeError {
     Fixed,
     #[error("its guest runs elsewhere")]
     Away,
+    #[error("it is paused, or being copied or resized")]
+    Busy,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -62,7 +69,7 @@ pub enum ResizeError {
 pub struct Disk {
     pub status: Arc<DeviceStatus>,
     pub counters: Arc<BlkCounters>,
-    pub(crate) store: Store,
+    pub(crate) traffic: Arc<Traffic>,
     pub(crate) options: BlkOptions,
     pub(crate) serial: [u8; SERIAL_LEN],
     pub throttle: Arc<Throttle>,
@@ -73,23 +80,37 @@ pub struct Disk {
     pub(crate) write_cache: WriteCache,
     /// The ID of a disk whose guests may carry on here, or zero.
     resumes: AtomicU64,
-    /// Whether a guest's queues run. Held while the image's lock changes hands.
-    is_in_use: Mutex<bool>,
+    /// The ID that its last guest was given.
+    known_as: AtomicU64,
+    /// Held while the image or its lock changes hands.
+    tenancy: Mutex<Tenancy>,
+    /// The guest runs elsewhere, and its back end there has the lock.
+    is_away: AtomicBool,
+    /// The last one, which may have ended.
+    operation: Mutex<Option<Arc<Operation>>>,
     sectors: AtomicU64,
     resizing: Mutex<()>,
+}
+
+#[derive(Default)]
+struct Tenancy {
+    /// A guest's queues run.
+    is_in_use: bool,
+    inflight_log: Option<u64>,
 }
 
 impl Disk {
     pub fn new(name: String, store: Store, options: BlkOptions) -> Self {
         let serial = options.serial.as_bytes();
-        let len = match &store {
-            Store::Null { len } => *len,
-            Store::Image(image) => image.len(),
+        let (len, image): (u64, Option<Arc<Image>>) = match store {
+            Store::Null { len } => (len, None),
+            Store::Image(image) => (image.len(), Some(image.into())),
         };
         Self {
             status: Arc::new(DeviceStatus::new(name)),
             counters: Arc::default(),
-            store,
+            is_away: image.as_ref().is_some_and(|image| image.options.is_incoming).into(),
+            traffic: Traffic::new(image),
             serial: std::array::from_fn(|at| serial.get(at).copied().unwrap_or(0)),
             throttle: Arc::new(Throttle::new(options.iops, options.bandwidth)),
             latencies: Latencies::default(),
@@ -98,7 +119,9 @@ impl Disk {
             health: Arc::default(),
             write_cache: WriteCache::default(),
             resumes: 0.into(),
-            is_in_use: false.into(),
+            known_as: 0.into(),
+            tenancy: Mutex::default(),
+            operation: Mutex::default(),
             sectors: sectors_in(len, options.block_len).into(),
             resizing: Mutex::default(),
             options,
@@ -120,19 +143,23 @@ impl Disk {
         self.image().map_or(0, |image| image.len() % u64::from(self.options.block_len))
     }
 
-    pub fn image(&self) -> Option<&Image> {
-        match &self.store {
-            Store::Image(image) => Some(image),
-            Store::Null { .. } => None,
-        }
+    /// A move gives it another.
+    pub fn image(&self) -> Option<Arc<Image>> {
+        self.traffic.image()
     }
 
     pub fn id(&self) -> DiskId {
-        self.identity().id
+        DiskId(self.stamp()[0])
     }
 
-    pub(crate) fn identity(&self) -> &Identity {
-        self.image().map_or(&Identity::NULL, |image| &image.identity)
+    pub(crate) fn stamp(&self) -> DeviceStamp {
+        self.image().map_or(Identity::NULL.stamp(), |image| image.identity.stamp())
+    }
+
+    /// What a guest that connects again will say that it has had.
+    pub(crate) fn known_as(&self) -> DiskId {
+        let ids = [&self.known_as, &self.resumes].map(|id| id.load(Relaxed));
+        ids.into_iter().find(|&id| id != 0).map_or(self.id(), DiskId)
     }
 
     /// The operator vouches that this disk has the data of that other one.
@@ -142,13 +169,22 @@ impl Disk {
 
     /// Whether a guest of the disk with this stamp may carry on here. It may block.
     pub(crate) fn succeeds(&self, stamp: DeviceStamp) -> bool {
-        stamp[0] == self.resumes.load(Relaxed) || self.identity().is(stamp)
+        stamp[0] == self.resumes.load(Relaxed)
+            || self.image().map_or(Identity::NULL.is(stamp), |it| it.identity.is(stamp))
     }
 
     /// What keeps its requests from succeeding.
     pub fn trouble(&self) -> Option<Trouble> {
-        let Store::Image(image) = &self.store else { return None };
-        let lost = image.syncs.failure().map(|error| {
+        if self
+            .operation()
+            .is_some_and(|it| it.purpose == Purpose::Pause && it.ensure_running().is_ok())
+        {
+            return Some(Trouble::new(
+                Condition::Paused,
+                "it is paused, and its guest's requests wait",
+            ));
+        }
+        let lost = self.image()?.file.syncs.failure().map(|error| {
             let cause = format_args!("its store has lost writes, so every flush fails: {error}");
             Trouble::new(Condition::StoreFailing, cause)
         });
@@ -161,36 +197,45 @@ impl Disk {
     }
 
     pub fn may_sync_slowly(&self) -> bool {
-        let Store::Image(image) = &self.store else { return false };
-        !image.read_only && !image.geometry.in_memory
+        self.image().is_some_and(|image| !image.options.read_only && !image.file.geometry.in_memory)
     }
 
     /// A guest starts a queue here. It blocks.
     pub(crate) fn take_over(&self, inflight_log: Option<u64>) -> Result<(), ImageError> {
-        let mut is_in_use = self.is_in_use();
-        if let Store::Image(image) = &self.store {
-            image.take_over(inflight_log)?;
+        let mut tenancy = self.tenancy();
+        if let Some(image) = self.image().filter(|_| self.is_away.load(Relaxed)) {
+            let image = image.take_over()?;
+            // It may have been resized meanwhile, and the guest knows.
+            self.sectors.fetch_max(sectors_in(image.len(), self.options.block_len), Release);
+            self.traffic.replace_image(image);
+            self.is_away.store(false, Relaxed);
         }
-        *is_in_use = true;
+        self.image().map_or(Ok(()), |image| image.fence(inflight_log))?;
+        *tenancy = Tenancy { is_in_use: true, inflight_log };
+        self.known_as.store(self.id().0, Relaxed);
         Ok(())
     }
 
     pub(crate) fn rest(&self) {
-        *self.is_in_use() = false;
+        self.tenancy().is_in_use = false;
     }
 
     pub(crate) fn is_asked_for(&self) -> bool {
-        let is_at_rest = self.is_in_use.try_lock().is_ok_and(|is_in_use| !*is_in_use);
-        is_at_rest && matches!(&self.store, Store::Image(image) if image.is_asked_for())
+        let is_at_rest = self.tenancy.try_lock().is_ok_and(|tenancy| !tenancy.is_in_use);
+        is_at_rest
+            && !self.is_away.load(Relaxed)
+            && self.image().is_some_and(|it| it.is_asked_for())
     }
 
     /// Flushes the image and unlocks it, for the guest's next back end. It blocks.
     pub(crate) fn hand_over_if_at_rest(&self) {
-        let is_in_use = self.is_in_use();
-        let (Store::Image(image), false) = (&self.store, *is_in_use) else { return };
+        let tenancy = self.tenancy();
+        if tenancy.is_in_use {
+            return;
+        }
         // The next host does not see this one's page cache.
         match self.sync() {
-            Ok(()) => image.hand_over(),
+            Ok(()) => self.let_go("its guest has migrated"),
             Err(error) => {
                 self.status.warn(format_args!("cannot flush, so the image stays locked: {error}"));
             }
@@ -200,23 +245,61 @@ impl Disk {
     /// Flushes the image and unlocks it for good, whoever still has a reference to the disk. Its
     /// queues must have stopped. It blocks.
     pub fn close(&self) -> io::Result<()> {
-        let (_no_resize, outcome) = (self.resizing.lock(), self.sync());
-        if let Store::Image(image) = &self.store {
-            image.hand_over();
-        }
+        let (_no_resize, _no_move, outcome) = (self.resizing.lock(), self.tenancy(), self.sync());
+        self.let_go("the disk has stopped");
         outcome
     }
 
-    fn is_in_use(&self) -> MutexGuard<'_, bool> {
-        self.is_in_use.lock().expect("nothing panics under this lock")
+    fn let_go(&self, cause: &str) {
+        let Some(image) = self.image() else { return };
+        self.is_away.store(true, Relaxed);
+        self.operation().inspect(|operation| _ = operation.cancel(cause));
+        image.hand_over();
+    }
+
+    /// The disk must be held. It goes on with `heir` if `commit` succeeds.
+    pub(crate) fn change_image(
+        &self,
+        heir: Image,
+        commit: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (tenancy, id) = (self.tenancy(), self.known_as());
+        heir.fence(tenancy.inflight_log).map_err(io::Error::other)?;
+        commit()?;
+        self.set_resumes(Some(id));
+        self.traffic.replace_image(heir).inspect(|old| old.hand_over());
+        Ok(())
+    }
+
+    /// The last pause, snapshot or move, which may have ended.
+    pub fn operation(&self) -> Option<Arc<Operation>> {
+        self.operation.lock().expect("nothing panics under this lock").clone()
+    }
+
+    pub(crate) fn begin(&self, purpose: Purpose, path: PathBuf) -> io::Result<Arc<Operation>> {
+        let no_resize = self.resizing.try_lock();
+        let mut last = self.operation.lock().expect("nothing panics under this lock");
+        if no_resize.is_err() || last.as_ref().is_some_and(|it| it.ensure_running().is_ok()) {
+            return Err(io::Error::other(ResizeError::Busy));
+        }
+        if self.is_away.load(Relaxed) {
+            return Err(io::Error::other(ResizeError::Away));
+        }
+        Ok(Arc::clone(last.insert(Arc::new(Operation::new(
+            purpose,
+            path,
+            Arc::clone(&self.traffic),
+        )))))
+    }
+
+    fn tenancy(&self) -> MutexGuard<'_, Tenancy> {
+        self.tenancy.lock().expect("nothing panics under this lock")
     }
 
     /// Makes every completed write durable. It blocks.
     pub fn sync(&self) -> io::Result<()> {
-        match &self.store {
-            Store::Image(image) if !image.read_only => image.sync(&self.counters.syncs),
-            _ => Ok(()),
-        }
+        let image = self.image().filter(|image| !image.options.read_only);
+        image.map_or(Ok(()), |image| image.sync(&self.counters.syncs))
     }
 
     /// Grows the store to `len` and then by `growth`. With neither, it takes over the size that the
@@ -229,10 +312,11 @@ impl Disk {
         let _one_at_a_time = self.resizing.lock();
         let len = growth.map(|more| len.unwrap_or(self.size()).saturating_add(more)).or(len);
         let block_len = self.options.block_len;
-        let present = match &self.store {
-            Store::Null { .. } => self.size(),
-            Store::Image(image) => image.measure()?,
-        };
+        if self.operation().is_some_and(|operation| operation.ensure_running().is_ok()) {
+            return Err(ResizeError::Busy);
+        }
+        let image = self.image();
+        let present = image.as_ref().map_or(Ok(self.size()), |image| image.measure())?;
         let len = match len {
             Some(len) if !len.is_multiple_of(block_len.into()) => {
                 return Err(ResizeError::Ragged(block_len));
@@ -244,11 +328,11 @@ impl Disk {
         if sectors_in(len, block_len) < self.sectors() {
             return Err(ResizeError::WouldShrink(self.size()));
         }
-        if let Store::Image(image) = &self.store {
-            if len > present && (image.read_only || image.geometry.is_device) {
+        if let Some(image) = image {
+            if len > present && !image.can_grow() {
                 return Err(ResizeError::Fixed);
             }
-            if len > present && image.is_away() {
+            if len > present && self.is_away.load(Relaxed) {
                 return Err(ResizeError::Away);
             }
             image.adopt_len(len, present, &self.counters.syncs)?;

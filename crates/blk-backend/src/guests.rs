@@ -40,7 +40,7 @@ impl PastGuests {
             (stamp, _) => stamp,
         };
         let is_welcome = had[0] == 0 || disk.succeeds(had);
-        let has = if is_welcome { disk.identity().stamp() } else { had };
+        let has = if is_welcome { disk.stamp() } else { had };
         guest.memory.inspect(|&memory| past.push_front((memory, has)));
         past.truncate(REMEMBERED);
         if is_welcome { Ok(()) } else { Err(Stranger(DiskId(had[0]))) }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use crate::{Disk, Store};
+use crate::Disk;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// On a network file system each look is a request, so looking may take only this part of the time.
@@ -19,17 +19,20 @@ static DISKS: Mutex<BTreeMap<u64, Vec<Weak<Disk>>>> = Mutex::new(BTreeMap::new()
 
 /// From now on, the disk's lock goes to a daemon that asks for it while no queue runs here.
 pub fn hand_over_on_request(disk: &Arc<Disk>, prepare_thread: fn()) -> io::Result<()> {
-    let Store::Image(image) = &disk.store else { return Ok(()) };
-    if !image.locks_others_out() {
-        return Ok(());
-    }
-    let (file_system, mut disks) = (image.file_system, disks());
+    let Some(image) = disk.image().filter(|image| image.locks_others_out()) else { return Ok(()) };
+    let (file_system, mut disks) = (image.file.file_system, disks());
     if !disks.contains_key(&file_system) {
         thread::Builder::new().name("handover".into()).spawn(move || {
             prepare_thread();
             watch(file_system);
         })?;
     }
+    // Its image may have moved from another file system.
+    let is_other = |other: &Weak<Disk>| other.as_ptr() != Arc::as_ptr(disk);
+    disks
+        .iter_mut()
+        .filter(|_| disk.operation().is_some())
+        .for_each(|(_, all)| all.retain(is_other));
     disks.entry(file_system).or_default().push(Arc::downgrade(disk));
     Ok(())
 }

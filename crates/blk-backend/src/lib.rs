@@ -3,11 +3,14 @@
 //! A [`queue`] reads each chain as a [`request`], and makes a [`job`] of it. The job waits for the
 //! disk's [`claims`] and [`syncs`] where it must, and a [`cursor`] cuts it into calls on the
 //! [`store`]. One that finds no room there, or no thread, joins its queue's [`retry`] line.
+//!
+//! A [`copy`] of a running disk holds its [`traffic`] for a moment, and follows its writes with a [`tracker`].
 
 mod answer;
 mod claims;
 mod clock;
 mod config_space;
+mod copy;
 mod cursor;
 mod device;
 mod disk;
@@ -17,22 +20,29 @@ mod health;
 mod helpers;
 mod job;
 mod latency;
+mod operation;
 mod queue;
 mod request;
 mod retry;
 mod slots;
 mod store;
 mod syncs;
+mod tracker;
+mod traffic;
 mod waiters;
 mod write_cache;
 
+pub use copy::{Relocation, Subject, pause, snapshot};
 pub use device::BlkDevice;
 pub use disk::{BlkOptions, Disk, OnFull, ResizeError};
 pub use guests::PastGuests;
 pub use handover::hand_over_on_request;
 pub use latency::{Latencies, percentile};
+pub use operation::{Operation, Purpose};
 pub use request::{SECTOR_LEN, SERIAL_LEN};
-pub use store::{BLKGETDISKSEQ, DiskId, Image, ImageError, ImageOptions, LockHolder, Store};
+pub use store::{
+    BLKGETDISKSEQ, DiskId, Format, Image, ImageError, ImageOptions, LockHolder, Store,
+};
 
 gangway_session::counters! {
     /// Requests that succeeded, by type, those that failed, the syncs of the store, and the time

@@ -18,8 +18,9 @@ use crate::job::{Job, Next};
 use crate::request::{Action, Kind, Request, Status, Unanswerable};
 use crate::retry::RetryLine;
 use crate::slots::{Slot, Slots};
+use crate::traffic::Pass;
 use crate::write_cache::Durability;
-use crate::{Disk, OnFull, Store, Tally};
+use crate::{Disk, OnFull, Tally};
 
 /// Requests a turn. Small enough that the driver refills one batch while we serve the next.
 const BATCH: usize = 16;
@@ -31,6 +32,7 @@ const BACKLOG: u64 = 1 << 20;
 pub(crate) struct RequestTask {
     pub(crate) queue: Virtqueue,
     disk: Arc<Disk>,
+    pass: Pass,
     durability: Durability,
     slots: Slots,
     /// The transfers whose jobs can go on, and those that wait for the waker.
@@ -56,6 +58,7 @@ impl RequestTask {
             retries: RetryLine::default(),
             helpers: HelperQueue::new(Arc::clone(&disk.helpers), queue.index()),
             reporter: Reporter::new(Arc::clone(&disk.health), queue.index(), Instant::now()),
+            pass: Pass::new(Arc::clone(&disk.traffic)),
             queue,
             durability,
             slots: Slots::new(Arc::clone(&disk.slots)),
@@ -74,7 +77,8 @@ impl RequestTask {
 
     #[inline]
     fn may_admit(&self) -> bool {
-        !self.gate.is_closed()
+        self.pass.is_open()
+            && !self.gate.is_closed()
             && !self.retries.is_formed()
             && self.slots.have_room()
             && !self.queue.is_broken()
@@ -134,16 +138,17 @@ impl RequestTask {
             }
         }
         let times = self.clock.admit(nanos);
-        let written = match (action, &disk.store) {
+        let written = match (action, &self.pass.image) {
             (Action::Refuse(outcome), _) => refuse(outcome, status, &mut self.tally),
             (Action::Identify, _) => data.write(&disk.serial) as u32 + answer(Status::Ok, status),
-            (Action::Work(work), Store::Null { .. }) => {
+            (Action::Work(work), None) => {
                 self.clock.note_end(times);
                 succeed(&work, status, &mut self.tally)
             }
-            (Action::Work(work), Store::Image(image)) => {
+            (Action::Work(work), Some(image)) => {
                 let durable = disk.write_cache.is_write_through(self.durability);
-                let job = Job::new(&work, durable, disk.options.on_full, image);
+                let mut job = Job::new(&work, durable, disk.options.on_full, image);
+                job.has_company = !self.slots.are_idle() || self.queue.ring.window().len() > 1;
                 let mut transfer = self.slots.occupy((work, job), status, image);
                 transfer.guest.hold(data);
                 let slot = &mut self.slots.all[transfer.tag];
@@ -160,9 +165,9 @@ impl RequestTask {
 
     /// Moves the ready jobs on, and returns whether there were any.
     fn run_jobs(&mut self, cx: &mut Context<'_>) -> bool {
-        let Store::Image(image) = &self.disk.store else { return false };
+        let Some(image) = &self.pass.image else { return false };
         let waker = self.waker.get_or_insert_with(|| cx.waker());
-        let is_direct = image.geometry.direct.is_some();
+        let is_direct = image.file.geometry.direct.is_some();
         let mut any = self.helpers.submit_granted(cx);
         // A job that has just made its last call is answered in the same turn.
         let mut is_finishing = false;
@@ -228,10 +233,10 @@ impl RequestTask {
 
     /// Leaves the requests that wait for room unanswered. They go back into the ring.
     fn hand_back_retries(&mut self) {
-        let Store::Image(image) = &self.disk.store else { return };
+        let Some(image) = &self.pass.image else { return };
         for transfer in self.retries.dissolve() {
             let Slot { job, receipt, .. } = &mut self.slots.all[transfer.tag];
-            job.release_claim(image);
+            job.abandon(image);
             *receipt = None;
             self.slots.vacate(transfer);
         }
@@ -250,7 +255,7 @@ fn weight(call: Call, start: Start, is_direct: bool) -> usize {
             Memory::Guest { .. } => 0,
             Memory::Scratch { start, end } => end - start,
         },
-        Call::Allocate { len, .. } if is_here => len as usize,
+        Call::Allocate { len, .. } | Call::Discard { len, .. } if is_here => len as usize,
         _ => 0,
     }
 }
@@ -261,6 +266,10 @@ impl Task for RequestTask {
         // What has come back goes first, so that the driver can refill while we start more.
         let mut worked = self.run_jobs(cx);
         self.queue.publish(cx.now);
+        if !self.pass.is_open() && self.slots.are_idle() {
+            self.slots.free_spares();
+            self.pass.renew(self.waker.get_or_insert_with(|| cx.waker()));
+        }
         if self.ready.is_empty() && self.admit_batch(cx.now) {
             self.run_jobs(cx);
             self.queue.publish(cx.now);
@@ -270,7 +279,7 @@ impl Task for RequestTask {
             self.report(cx.now);
         }
         // With no store, a turn takes no time that is worth another look at the clock.
-        let clock = || if self.disk.image().is_some() { Instant::now() } else { cx.now };
+        let clock = || if self.pass.image.is_some() { Instant::now() } else { cx.now };
         self.clock.collect(clock, &mut self.tally, &self.disk.latencies);
         self.tally.throttled_nanos += self.gate.take_wait();
         self.tally.flush(&self.disk.counters);
@@ -305,7 +314,7 @@ impl Task for RequestTask {
 
     #[inline]
     fn transferred(&mut self, mut transfer: Box<Transfer>, result: Result<usize, Errno>) {
-        if let Store::Image(image) = &self.disk.store {
+        if let Some(image) = &self.pass.image {
             let Slot { work, job, .. } = &mut self.slots.all[transfer.tag];
             self.bytes_with_store -= work.payload_len();
             if job.has_helper() {

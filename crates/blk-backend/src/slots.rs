@@ -108,7 +108,7 @@ impl Slots {
                     job,
                     status: Lease::default(),
                 });
-                Transfer::new(Arc::clone(image.file(false)), tag)
+                Transfer::new(Arc::clone(image.file.handle(false)), tag)
             }
         };
         self.admitted += 1;
@@ -136,6 +136,13 @@ impl Slots {
         }
         if self.are_idle() && std::mem::take(&mut self.is_busy) {
             self.of_disk.busy_queues.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Spare ones would keep the image's file open.
+    pub(crate) fn free_spares(&mut self) {
+        while let Some(transfer) = self.spare.pop() {
+            self.free(&transfer);
         }
     }
 

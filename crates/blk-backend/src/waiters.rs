@@ -12,6 +12,10 @@ impl Waiters {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn wake_all(&mut self) {
         self.0.drain(..).for_each(Waker::wake);
     }

@@ -12,6 +12,7 @@ use crate::client::Daemon;
 use crate::config::{
     self, Claims, Device, Flags, Kind, Mode, Origin, Spec, UplinkKind, UplinkSpec, Whereabouts,
 };
+use crate::forwarding::Forwarding;
 use crate::host::Plan;
 use crate::inspect::{open_unlocked, silence, survey};
 use crate::socket::{self, Occupant};
@@ -38,7 +39,13 @@ pub fn run(flags: &Flags) -> anyhow::Result<()> {
     let running = Daemon::of(settings).running_devices().unwrap_or_default();
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
-    let look = |device: &Device| (Whereabouts::look_up(device), examine(device));
+    let forwarding = Forwarding::new(settings);
+    let look = move |device: &Device| {
+        (
+            Whereabouts::look_up(device),
+            forwarding.refuse_if_moved(device).and_then(|()| examine(device)),
+        )
+    };
     let answers = runtime.block_on(survey(devices.iter().copied(), PATIENCE, look));
     let served = runtime.block_on(survey(&running, PATIENCE, Whereabouts::look_up));
     let served: HashSet<_> = served.into_iter().filter_map(|it| it?.image).collect();

@@ -6,7 +6,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::client::devices::NewSize;
-use crate::client::{Question, args, capture, top, vm};
+use crate::client::{Question, args, capture, copies, top, vm};
 use crate::config::{Flags, Keys, Kind, NO_SPACES, parse_keys};
 
 /// Serves vhost-user net and blk devices to confidential VMs.
@@ -83,6 +83,8 @@ pub enum Command {
         /// The new size, like 40G, or what to add, like +10G [default: the size that its file or device has by now]
         size: Option<NewSize>,
     },
+    #[command(flatten)]
+    Copy(copies::Command),
     /// Read the configuration file again, like SIGHUP, and print what has changed
     Reload(Question),
     /// Print what a VMM must be given to use some devices
@@ -106,7 +108,8 @@ pub enum Command {
 
 const SPEC_HELP: &str = "\
 Specs (write a comma in a value as two):
-  --blk     socket=S,path=FILE_OR_DEVICE[,direct=on|off][,lock=on|off][,format=raw]
+  --blk     socket=S,path=FILE_OR_DEVICE[,direct=on|off][,lock=on|off]
+            [,format=raw|qcow2][,backing=FILE_OR_DIRECTORY]...
             or socket=S,null=SIZE
             [,DEVICE KEYS][,queues=N][,readonly=on|off][,serial=TEXT]
             [,block-size=SIZE][,discard=on|off][,iops=N][,bandwidth=SIZE]

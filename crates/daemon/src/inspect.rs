@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gangway_blk_backend::{Image, ImageOptions};
+use gangway_blk_backend::Image;
 
 use crate::config::{Device, Whereabouts};
 use crate::threads::{gather, off_thread};
@@ -12,10 +12,11 @@ use crate::threads::{gather, off_thread};
 pub async fn survey<'a, T: Send + 'static>(
     devices: impl IntoIterator<Item = &'a Device>,
     patience: Duration,
-    look: fn(&Device) -> T,
+    look: impl Fn(&Device) -> T + Clone + Send + 'static,
 ) -> Vec<Option<T>> {
-    let looks: Vec<_> =
-        (devices.into_iter().cloned()).map(|device| off_thread(move || look(&device))).collect();
+    let looks: Vec<_> = (devices.into_iter().cloned().zip(std::iter::repeat(look)))
+        .map(|(device, look)| off_thread(move || look(&device)))
+        .collect();
     gather(looks, patience).await
 }
 
@@ -56,9 +57,7 @@ pub fn silence(device: &Device) -> String {
 
 /// A running daemon may have the lock.
 pub fn open_unlocked(device: &Device) -> anyhow::Result<Option<Image>> {
-    let open = |(path, options)| {
-        Image::open(path, ImageOptions { read_only: true, lock: false, ..options })
-            .map_err(|error| device.blame_image(&error))
-    };
+    let open =
+        |(path, options)| Image::inspect(path, options).map_err(|it| device.blame_image(&it));
     device.image().map(open).transpose()
 }

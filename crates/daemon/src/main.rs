@@ -9,6 +9,7 @@ mod control;
 #[cfg(test)]
 mod docs;
 mod doctor;
+mod forwarding;
 mod host;
 mod inspect;
 mod log;
@@ -23,7 +24,7 @@ mod threads;
 use std::process::ExitCode;
 
 use cli::Command;
-use client::{args, capture, devices, stats, top, vm};
+use client::{args, capture, copies, devices, stats, top, vm};
 
 fn main() -> ExitCode {
     let (code, message) = match cli::parse(std::env::args_os()).map(run) {
@@ -52,6 +53,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Resize { question, name, size } => {
             devices::resize(&question, name, size.unwrap_or_default())
         }
+        Command::Copy(command) => copies::run(command),
         Command::Reload(question) => devices::reload(&question),
         Command::Args(flags) => args::run(&flags),
         Command::Stats { question, name } => stats::run(&question, name),

@@ -19,12 +19,19 @@ pub struct Account {
     tenant: AtomicU64,
     weight: AtomicU32,
     nanos: AtomicU64,
+    /// Of work elsewhere, which its next turns pay for.
+    owed_nanos: AtomicU64,
 }
 
 impl Default for Account {
     /// That of a tenant of its own.
     fn default() -> Self {
-        Self { tenant: TenantId::unique().0.into(), weight: 1.into(), nanos: 0.into() }
+        Self {
+            tenant: TenantId::unique().0.into(),
+            weight: 1.into(),
+            nanos: 0.into(),
+            owed_nanos: 0.into(),
+        }
     }
 }
 
@@ -48,6 +55,23 @@ impl Account {
     #[inline]
     pub(crate) fn weight(&self) -> u32 {
         self.weight.load(Relaxed)
+    }
+
+    pub(crate) fn owe(&self, time: Duration) {
+        self.owed_nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn debt(&self) -> Duration {
+        Duration::from_nanos(self.owed_nanos.load(Relaxed))
+    }
+
+    /// Takes up to `most` off the debt, and returns how much.
+    #[inline]
+    pub(crate) fn repay(&self, most: Duration) -> Duration {
+        let part = |owed: u64| owed.min(most.as_nanos() as u64);
+        let repay = |owed: u64| (owed > 0).then(|| owed - part(owed));
+        Duration::from_nanos(self.owed_nanos.fetch_update(Relaxed, Relaxed, repay).map_or(0, part))
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! Threads that make plain, blocking calls for a poller, on files that io_uring gets wrong.
+//! Threads that make plain, blocking calls for a poller, on proxies and on files that io_uring gets wrong.
 //!
 //! There is one for each call under way, so that a hung file holds up no other.
 
@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::doorbell::Doorbell;
-use crate::reactor::Event;
+use crate::ring::Event;
 use crate::{Call, Transfer};
 
 /// A thread ends once it has had no call for this long.

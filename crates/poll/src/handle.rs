@@ -68,14 +68,14 @@ impl Poller {
     pub fn attach<T: Task>(
         &self,
         task: T,
-        file: Arc<File>,
+        file: impl Into<Option<Arc<File>>>,
         account: Option<Arc<Account>>,
     ) -> TaskHandle<T> {
         self.0.tasks.fetch_add(1, Relaxed);
-        let task = Box::new(task);
+        let (task, file) = (Box::new(task), file.into());
         let key = self.ask(|worker, answer| {
             let key = worker.schedule.insert(task, account, Instant::now());
-            worker.reactor.watch(key, 0, file);
+            file.into_iter().for_each(|file| worker.reactor.watch(key, 0, file));
             answer.give(key);
         });
         TaskHandle { poller: self.clone(), id: TaskId { key, kind: PhantomData } }

@@ -5,7 +5,6 @@ use std::{io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::callers::Callers;
 use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::worker::Worker;
@@ -89,11 +88,8 @@ fn prepare_thread(
     }
     sched_setaffinity(None, &pin).map_err(|_| StartError::UnusableCpu(cpu))?;
 
-    let callers = Callers::new(helper_cpus, doorbell);
-    let reactor = Reactor::new(callers).map_err(|error| match error.kind() {
+    Reactor::new(helper_cpus, &doorbell).map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => StartError::UringForbidden,
         _ => StartError::Uring(error),
-    })?;
-    reactor.set_up_helpers(helper_cpus).map_err(StartError::Uring)?;
-    Ok(reactor)
+    })
 }

@@ -19,6 +19,9 @@ const DOZE: Duration = Duration::from_millis(2);
 /// Until then it is polled, since a driver answers completions with new requests.
 const REFILL: Duration = Duration::from_micros(50);
 
+/// The most of an account's debt that one turn pays off.
+const INSTALMENT: Duration = Duration::from_micros(100);
+
 pub(crate) type Recipient = Box<dyn FnOnce(Box<dyn Task>) + Send>;
 
 struct Slot {
@@ -215,7 +218,8 @@ impl Schedule {
     #[inline]
     pub(crate) fn end_round(&mut self, now: Instant) {
         if let Some(owner) = self.debtor.take().and_then(|key| self.slots[key].owner.as_ref()) {
-            let time = now.saturating_duration_since(self.charged_until);
+            let time =
+                now.saturating_duration_since(self.charged_until) + owner.account.repay(INSTALMENT);
             owner.account.add(time);
             self.fair.end_round(time, owner.account.weight());
         }

@@ -69,11 +69,19 @@ pub enum Call {
 pub enum Start {
     /// A read or a write that would have to wait to begin fails with EAGAIN.
     OnPoller,
-    /// On one of io_uring's threads. This and the next fail with ECANCELED, and have not begun, if
+    /// On one of io_uring's threads. This and the next two fail with ECANCELED, and have not begun, if
     /// no thread can be had.
     OnHelper,
+    /// Likewise, but together with other calls on this file system. It suits direct I/O.
+    InBatch { store: u64 },
     /// Not in io_uring, but on a thread of ours.
     OnThread,
+}
+
+/// Stands in for a file, where a call takes more than one system call, or none.
+pub trait Proxy: Send + Sync {
+    /// `guest` is what [`Memory::Guest`] would mean.
+    fn call(&self, call: Call, guest: &Lease) -> Result<usize, Errno>;
 }
 
 enum Buffers<'a> {
@@ -89,11 +97,13 @@ pub struct Transfer {
     /// Made on first use.
     scratch: Option<Box<Scratch>>,
     file: Arc<File>,
+    /// It takes the file's place. Only for calls that do not go through io_uring.
+    proxy: Option<Arc<dyn Proxy>>,
 }
 
 impl Transfer {
     pub fn new(file: Arc<File>, tag: usize) -> Box<Self> {
-        Box::new(Self { tag, guest: Lease::default(), scratch: None, file })
+        Box::new(Self { tag, guest: Lease::default(), scratch: None, file, proxy: None })
     }
 
     #[inline]
@@ -101,6 +111,11 @@ impl Transfer {
         if !Arc::ptr_eq(&self.file, file) {
             self.file = Arc::clone(file);
         }
+        self.proxy = None;
+    }
+
+    pub fn use_proxy(&mut self, proxy: Arc<dyn Proxy>) {
+        self.proxy = Some(proxy);
     }
 
     /// What is left of the lease, and the scratch buffer.
@@ -148,6 +163,9 @@ impl Transfer {
     /// Makes the call on this thread. A poller does so only for files that never wait for a device.
     #[inline]
     pub fn call_inline(&mut self, call: Call) -> Result<usize, Errno> {
+        if let Some(proxy) = &self.proxy {
+            return proxy.call(call, &self.guest);
+        }
         let fd = self.file.as_raw_fd();
         let count = match call {
             // SAFETY: the buffers are in the lease or the scratch, which outlive the call.

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use crate::Spin;
 use crate::doorbell::Doorbell;
-use crate::reactor::{Event, Reactor};
+use crate::reactor::Reactor;
+use crate::ring::Event;
 use crate::schedule::Schedule;
 
 /// Owns the watch on the doorbell. No task has this key.
@@ -67,7 +68,7 @@ impl Worker {
     /// Returns whether more commands can come.
     fn answer_doorbell(&mut self, commands: &Receiver<Command>, now: Instant) -> bool {
         self.schedule.answer_doorbell(now);
-        while let Some(event) = self.reactor.next_event_of_callers() {
+        while let Some(event) = self.reactor.next_event_of_threads() {
             self.deliver(event, now);
         }
         loop {

@@ -15,6 +15,8 @@ pub enum Condition {
     Stopping,
     VmmRefused,
     QueueStopped,
+    /// The operator holds its requests.
+    Paused,
     StoreFull,
     StoreStalled,
     StoreFailing,

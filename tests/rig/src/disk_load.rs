@@ -147,6 +147,11 @@ impl DiskLoad {
         }
     }
 
+    /// Moves the part of the disk that it works on by 512 KiB, to where it has not been yet.
+    pub fn move_on(&mut self) {
+        self.contents.extend([None; DEPTH]);
+    }
+
     /// Drains the queue, and checks that `image` has every write that was acknowledged.
     pub fn assert_stored_in(&mut self, image: &Path) {
         self.drain();
@@ -168,7 +173,8 @@ impl DiskLoad {
 
     fn submit(&mut self, mut slot: Slot) {
         let [header, data, status, table] = slot.buffers;
-        slot.block = slot.block % DEPTH + DEPTH * fastrand::usize(..BLOCKS_FOR_SLOT);
+        slot.block =
+            self.contents.len() - DEPTH * fastrand::usize(1..=BLOCKS_FOR_SLOT) + slot.block % DEPTH;
         slot.is_write = self.contents[slot.block].is_none() || fastrand::bool();
         let (kind, stamp) =
             (if slot.is_write { VIRTIO_BLK_T_OUT } else { VIRTIO_BLK_T_IN }, fastrand::u64(..));

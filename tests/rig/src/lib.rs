@@ -16,6 +16,7 @@ pub mod nic;
 mod process;
 mod qemu;
 mod stock;
+mod stores;
 pub mod tap;
 mod testpmd;
 
@@ -29,6 +30,7 @@ pub use network::{HOST_V4, HOST_V6, Network, enter_own_mounts, serve_once};
 pub use process::{PATIENCE, Process, command, run, wait_until};
 pub use qemu::{GuestConfig, Image, Sharing, accelerator};
 pub use stock::serve_stock_disk;
+pub use stores::{Frozen, LoopDevice, Mount};
 pub use testpmd::{Pages, VirtioUser, testpmd};
 
 /// The same bytes for the same seed.

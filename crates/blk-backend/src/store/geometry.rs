@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use gangway_poll::Scratch;
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, ioctl_blkpbszget, ioctl_blksszget};
 
-use super::Cause;
+use super::error::Cause;
 use crate::SECTOR_LEN;
 
 /// What direct I/O demands. Both are powers of two.
@@ -31,6 +31,16 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
+    /// That of a proxy, which takes any request.
+    pub(crate) const OF_PROXY: Self = Self {
+        is_device: false,
+        in_memory: false,
+        on_fuse: false,
+        direct: None,
+        erase_len: SECTOR_LEN,
+        physical_len: SECTOR_LEN as u32,
+    };
+
     /// Switches `file` to direct I/O, if that is wished for or the default.
     pub(super) fn set_up(file: &File, is_device: bool, wish: Option<bool>) -> Result<Self, Cause> {
         // A device node reports the file system of /dev, which is tmpfs.

@@ -79,6 +79,12 @@ impl Identity {
         Ok(Self { id, by_path, original })
     }
 
+    /// Notes on a file that it has the data of the disk with that ID, if its store allows.
+    pub(crate) fn bequeath(id: DiskId, heir: &File) {
+        // With no path, the original counts as gone.
+        let _ = write_attribute(heir, &[Sighting { id, path: PathBuf::new() }]);
+    }
+
     pub(crate) fn stamp(&self) -> DeviceStamp {
         [self.id.0, self.by_path]
     }

@@ -12,7 +12,7 @@ use gangway_session::while_busy;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
-use super::Cause;
+use super::error::Cause;
 
 const USED: i64 = 100;
 const DENIED: i64 = 200;

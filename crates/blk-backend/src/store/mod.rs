@@ -1,73 +1,41 @@
 //! What a disk's data is kept on.
 
+mod blocking;
+mod error;
+mod file;
 mod format;
 mod geometry;
 mod identity;
 mod lock;
+mod qcow2;
 
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
+pub(crate) use error::Cause;
+pub use error::ImageError;
+pub(crate) use file::{Access, ImageFile};
 use format::ForeignFormat;
+pub use format::Format;
+use gangway_qcow2::{Extent, Medium, Place};
 use gangway_session::Counter;
 #[cfg(test)]
 pub(crate) use geometry::Direct;
 pub(crate) use geometry::Geometry;
 pub(crate) use identity::Identity;
 pub use identity::{BLKGETDISKSEQ, DiskId};
-use lock::Lock;
 pub use lock::LockHolder;
+use qcow2::Terms;
+pub(crate) use qcow2::{Qcow2, Zeroes};
 use rustix::fs::{Advice, fadvise};
 
 use crate::claims::Claims;
-use crate::syncs::Syncs;
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot use the image {}: {cause}", path.display())]
-pub struct ImageError {
-    path: PathBuf,
-    cause: Cause,
-}
-
-impl ImageError {
-    /// Another process has the lock, and may be on its way out.
-    pub fn is_busy(&self) -> bool {
-        self.cause.is_busy()
-    }
-
-    pub fn is_forbidden(&self) -> bool {
-        matches!(&self.cause, Cause::Io(error) if error.kind() == io::ErrorKind::PermissionDenied)
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Cause {
-    #[error("it is neither a file nor a block device")]
-    WrongType,
-    #[error("it is smaller than one sector")]
-    TooSmall,
-    #[error("its file system has no direct I/O; set direct=off")]
-    NoDirect,
-    #[error("it is in use, and locked by another device or program")]
-    InUse,
-    #[error("it cannot be locked ({0}); set lock=off")]
-    NoLocks(io::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-impl Cause {
-    fn is_busy(&self) -> bool {
-        matches!(self, Self::InUse)
-    }
-}
-
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct ImageOptions {
     /// With no wish, the page cache is bypassed wherever the store allows.
     pub direct: Option<bool>,
@@ -75,10 +43,18 @@ pub struct ImageOptions {
     pub lock: bool,
     /// The guest runs elsewhere until it starts a queue here.
     pub is_incoming: bool,
-    /// The operator vouches that the image is raw, whatever it looks like.
-    pub is_raw: bool,
+    /// With none it is raw, but nobody vouches for that.
+    pub format: Option<Format>,
+    /// The files, and the directories of files, that may be backing files.
+    pub backing: Vec<PathBuf>,
     /// The guest's sector size.
     pub block_len: u32,
+}
+
+impl ImageOptions {
+    fn access(&self) -> Access {
+        Access { direct: self.direct, read_only: self.read_only, lock: self.lock }
+    }
 }
 
 pub enum Store {
@@ -89,72 +65,77 @@ pub enum Store {
     Image(Box<Image>),
 }
 
-/// A raw image or a block device.
+/// A raw or qcow2 image, in a file or on a block device.
 pub struct Image {
-    path: PathBuf,
-    file: Arc<File>,
-    /// The same file without O_DIRECT, if it can end in the middle of a block.
-    cached: Option<Arc<File>>,
-    lock: Lock,
-    /// The guest runs elsewhere, and its back end there has the lock.
-    is_away: AtomicBool,
-    len: AtomicU64,
+    pub(crate) path: PathBuf,
+    pub(crate) options: ImageOptions,
+    pub(crate) file: Arc<ImageFile>,
+    pub(crate) qcow2: Option<Arc<Qcow2>>,
     pub(crate) identity: Identity,
-    pub(crate) file_system: u64,
-    pub(crate) geometry: Geometry,
-    pub(crate) read_only: bool,
     pub(crate) claims: Claims,
-    pub(crate) syncs: Syncs,
-    /// The syncs and the cache misses that are under way.
-    pub(crate) awaited: AtomicUsize,
-    /// What the image looked like when it was opened, unless it is vouched for. Nothing but a
+    /// What the image looked like when it was opened, unless it has a `format`. Nothing but a
     /// message may depend on that.
     resembles: Option<ForeignFormat>,
 }
 
 impl Image {
-    pub fn open(path: &Path, options: ImageOptions) -> Result<Self, ImageError> {
-        Self::try_open(path, options).map_err(|cause| ImageError { path: path.to_owned(), cause })
+    pub fn open(path: &Path, options: &ImageOptions) -> Result<Self, ImageError> {
+        let attempt = |options: &ImageOptions| {
+            let file = ImageFile::open(path, options.access())?;
+            let file = if options.is_incoming { file } else { file.locked()? };
+            Self::new(
+                path,
+                options.clone(),
+                Arc::new(file),
+                !options.read_only,
+                !options.is_incoming,
+            )
+        };
+        let outcome = match attempt(options) {
+            Err(Cause::NoDirect) if options.direct.is_none() => {
+                attempt(&ImageOptions { direct: Some(false), ..options.clone() })
+            }
+            outcome => outcome,
+        };
+        outcome.map_err(|cause| cause.at(path))
     }
 
-    fn try_open(path: &Path, options: ImageOptions) -> Result<Self, Cause> {
-        // Checked first, because opening a FIFO would wait for its other end.
-        let kind = path.metadata()?.file_type();
-        if !kind.is_file() && !kind.is_block_device() {
-            return Err(Cause::WrongType);
-        }
-        let open = |path: &Path| File::options().read(true).write(!options.read_only).open(path);
-        let file = open(path)?;
-        let len = (&file).seek(SeekFrom::End(0))?;
-        if len < options.block_len.into() {
+    /// Finds what would keep it from being opened, but for locks. It changes nothing.
+    pub fn inspect(path: &Path, options: &ImageOptions) -> Result<Self, ImageError> {
+        let options =
+            ImageOptions { lock: false, direct: options.direct.or(Some(false)), ..options.clone() };
+        let file = ImageFile::open(path, Access { read_only: true, ..options.access() });
+        let image = file.and_then(|file| Self::new(path, options, Arc::new(file), false, false));
+        image.map_err(|cause| cause.at(path))
+    }
+
+    fn new(
+        path: &Path,
+        options: ImageOptions,
+        file: Arc<ImageFile>,
+        may_mark: bool,
+        is_ours: bool,
+    ) -> Result<Self, Cause> {
+        let terms = Terms { allowed: &options.backing, access: options.access(), is_ours };
+        let qcow2 =
+            (options.format == Some(Format::Qcow2)).then(|| Qcow2::open(path, &file, &terms));
+        let qcow2 = qcow2.transpose()?.map(Arc::new);
+        if qcow2.as_ref().map_or(file.len(), |it| it.chain.size()) < options.block_len.into() {
             return Err(Cause::TooSmall);
         }
-        let resembles = if options.is_raw { None } else { ForeignFormat::guess(&file)? };
-        let geometry = Geometry::set_up(&file, kind.is_block_device(), options.direct)?;
-        let may_have_tail = kind.is_file() && geometry.coarse_block_len().is_some();
-        let again = || open(Path::new(&format!("/proc/self/fd/{}", file.as_raw_fd())));
-        let (cached, file) = (may_have_tail.then(again).transpose()?.map(Arc::new), Arc::new(file));
-        let files = [&file].into_iter().chain(&cached).filter(|_| options.lock).cloned();
-        let lock = Lock::new(files.collect(), options.read_only);
-        if !options.is_incoming {
-            lock.take()?;
-        }
         Ok(Self {
-            identity: Identity::of(&file, path, !options.read_only)?,
-            file_system: file.metadata()?.dev(),
+            resembles: if options.format.is_some() { None } else { ForeignFormat::guess(&*file)? },
+            identity: Identity::of(file.handle(false), path, may_mark)?,
             path: path.to_owned(),
+            options,
             file,
-            cached,
-            lock,
-            is_away: options.is_incoming.into(),
-            len: len.into(),
-            geometry,
-            read_only: options.read_only,
+            qcow2,
             claims: Claims::default(),
-            syncs: Syncs::default(),
-            awaited: 0.into(),
-            resembles,
         })
+    }
+
+    pub fn id(&self) -> DiskId {
+        self.identity.id
     }
 
     pub fn foreign_header(&self) -> Option<String> {
@@ -163,87 +144,117 @@ impl Image {
 
     /// Who would keep a disk from locking this image.
     pub fn lock_holder(&self, read_only: bool) -> Result<Option<LockHolder>, ImageError> {
-        lock::holder(&self.file, read_only).map_err(|cause| self.blame(cause))
+        lock::holder(self.file.handle(false), read_only).map_err(|cause| cause.at(&self.path))
     }
 
     /// The bytes that its store has yet to find room for, and those that are free there.
     pub fn holes_and_room(&self) -> io::Result<(u64, u64)> {
         const BLOCK_LEN: u64 = 512;
-        let (file, store) = (self.file.metadata()?, rustix::fs::fstatvfs(&self.file)?);
-        let holes = file.len().saturating_sub(file.blocks() * BLOCK_LEN);
-        Ok((holes, store.f_bavail.saturating_mul(store.f_frsize)))
-    }
-
-    fn blame(&self, cause: Cause) -> ImageError {
-        ImageError { path: self.path.clone(), cause }
+        let file = self.file.handle(false);
+        let (status, store) = (file.metadata()?, rustix::fs::fstatvfs(file)?);
+        let len = if status.is_file() { self.len() } else { 0 };
+        Ok((
+            len.saturating_sub(status.blocks() * BLOCK_LEN),
+            store.f_bavail.saturating_mul(store.f_frsize),
+        ))
     }
 
     pub(crate) fn locks_others_out(&self) -> bool {
-        self.lock.is_exclusive()
+        self.file.lock.is_exclusive()
     }
 
     pub(crate) fn is_asked_for(&self) -> bool {
-        !self.is_away() && self.lock.is_asked_for()
+        self.file.lock.is_asked_for()
     }
 
-    pub(crate) fn is_away(&self) -> bool {
-        self.is_away.load(Relaxed)
-    }
-
-    /// Makes sure that nobody else does I/O for the guest. It blocks.
-    pub(crate) fn take_over(&self, inflight_log: Option<u64>) -> Result<(), ImageError> {
+    /// Takes the lock back from the guest's last daemon, and reads anew what that may have changed.
+    /// It blocks.
+    pub(crate) fn take_over(&self) -> Result<Self, ImageError> {
         let attempt = || {
-            if self.is_away() {
-                self.lock.take_over()?;
-                self.is_away.store(false, Relaxed);
-                // Another host may have written to the store.
-                fadvise(&self.file, 0, None, Advice::DontNeed).map_err(io::Error::from)?;
-            }
-            inflight_log.map_or(Ok(()), |id| self.lock.fence(id))
+            self.file.lock.take_over()?;
+            self.file.size()?;
+            fadvise(self.file.handle(false), 0, None, Advice::DontNeed).map_err(io::Error::from)?;
+            Self::new(&self.path, self.options.clone(), Arc::clone(&self.file), false, true)
         };
-        attempt().map_err(|cause| self.blame(cause))
+        attempt().map_err(|cause| cause.at(&self.path))
+    }
+
+    /// Makes sure that nobody else does I/O for the guest with this inflight log. It blocks.
+    pub(crate) fn fence(&self, inflight_log: Option<u64>) -> Result<(), ImageError> {
+        inflight_log.map_or(Ok(()), |id| self.file.lock.fence(id)).map_err(|it| it.at(&self.path))
     }
 
     pub(crate) fn hand_over(&self) {
-        self.is_away.store(true, Relaxed);
-        self.lock.release();
+        self.file.lock.release();
     }
 
-    #[inline]
-    pub(crate) fn file(&self, for_tail: bool) -> &Arc<File> {
-        self.cached.as_ref().filter(|_| for_tail).unwrap_or(&self.file)
-    }
-
-    #[inline]
+    /// The disk's, in bytes.
     pub(crate) fn len(&self) -> u64 {
-        self.len.load(Relaxed)
+        self.qcow2.as_ref().map_or(self.file.len(), |qcow2| qcow2.chain.size())
     }
 
-    /// Where the last whole block of direct I/O ends.
+    /// Layer 0 is the image's own file.
     #[inline]
-    pub(crate) fn tail(&self) -> u64 {
-        self.geometry.coarse_block_len().map_or(u64::MAX, |block_len| self.len() & !(block_len - 1))
-    }
-
-    /// Asks the store for its size.
-    pub(crate) fn measure(&self) -> io::Result<u64> {
-        (&*self.file).seek(SeekFrom::End(0))
-    }
-
-    /// Grows the file if it is shorter than `len`. No crash may undo that once the guest knows.
-    pub(crate) fn adopt_len(&self, len: u64, present: u64, syncs: &Counter) -> io::Result<()> {
-        if len > present {
-            self.file.set_len(len)?;
-            self.sync(syncs)?;
+    pub(crate) fn layer(&self, number: usize) -> &ImageFile {
+        match (&self.qcow2, number.checked_sub(1)) {
+            (Some(qcow2), Some(position)) => &qcow2.backing_files[position],
+            _ => &self.file,
         }
-        self.len.store(len, Relaxed);
+    }
+
+    /// The size that the disk could have without growing its image.
+    pub(crate) fn measure(&self) -> io::Result<u64> {
+        if self.qcow2.is_some() { Ok(self.len()) } else { self.file.measure() }
+    }
+
+    pub(crate) fn can_grow(&self) -> bool {
+        !self.options.read_only && (self.qcow2.is_some() || self.file.can_grow())
+    }
+
+    /// Grows the image if it is shorter than `len`. No crash may undo that once the guest knows.
+    pub(crate) fn adopt_len(&self, len: u64, present: u64, syncs: &Counter) -> io::Result<()> {
+        match &self.qcow2 {
+            Some(qcow2) if len > present => return qcow2.chain.grow(len),
+            Some(_) => return Ok(()),
+            None if len > present => {
+                self.file.handle(false).set_len(len)?;
+                self.sync(syncs)?;
+            }
+            None => {}
+        }
+        self.file.len.store(len, Relaxed);
         Ok(())
     }
 
     pub(crate) fn sync(&self, count: &Counter) -> io::Result<()> {
-        Ok(self.syncs.run(|| {
+        Ok(self.file.syncs.run(|| {
             count.add(1);
-            rustix::fs::fdatasync(&self.file)
+            rustix::fs::fdatasync(self.file.handle(false))
         })?)
+    }
+
+    /// Reads what the guest would. It blocks, as does the next.
+    pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        match &self.qcow2 {
+            Some(qcow2) => qcow2.chain.read(offset, bytes),
+            None => self.file.read(offset, bytes),
+        }
+    }
+
+    /// How many of these bytes of the disk, from the first on, are known to have no data.
+    pub(crate) fn hole_len(&self, bytes: Range<u64>) -> io::Result<u64> {
+        let whole = Extent {
+            place: Place::Data { layer: 0, offset: bytes.start },
+            len: bytes.end - bytes.start,
+        };
+        let Extent { place, len } =
+            self.qcow2.as_ref().map_or(Ok(whole), |it| it.chain.find(bytes))?;
+        Ok(match place {
+            Place::Zero => len,
+            Place::Data { layer, offset } => {
+                len.min(self.layer(layer).end_of_hole(offset).saturating_sub(offset))
+            }
+            Place::Compressed { .. } => 0,
+        })
     }
 }

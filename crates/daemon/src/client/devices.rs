@@ -5,6 +5,7 @@ use std::str::FromStr;
 use anyhow::ensure;
 use serde_json::Value;
 
+use super::copies::progress;
 use super::table::{join, size, table};
 use super::{Question, items, pass_warnings_on, text, version};
 use crate::config::{self, Changes, Keys, Kind, Values, anchor_paths, is_repeatable, spell_keys};
@@ -15,7 +16,10 @@ pub fn list(question: &Question, name: Option<String>) -> anyhow::Result<()> {
         let fields = ["name", "kind", "state", "origin", "condition"];
         let mut row: Vec<String> = fields.map(|field| text(&device[field]).into()).into();
         let cause = device["cause"].as_str().or(device["failure"].as_str());
-        row.extend([size(&device["size"]), cause.map_or_else(|| spec(device), str::to_owned)]);
+        row.extend([
+            size(&device["size"]),
+            cause.map(str::to_owned).or_else(|| progress(device)).unwrap_or_else(|| spec(device)),
+        ]);
         row
     };
     let header = ["name", "kind", "state", "origin", "condition", "size", "keys or cause"];

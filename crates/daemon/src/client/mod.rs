@@ -2,6 +2,7 @@
 
 pub mod args;
 pub mod capture;
+pub mod copies;
 pub mod devices;
 pub mod stats;
 mod table;
@@ -53,6 +54,7 @@ impl Daemon {
 
     /// Also returns what follows the answer.
     fn open(&self, request: &Request) -> anyhow::Result<(Value, BufReader<UnixStream>)> {
+        let is_long = matches!(request, Request::Snapshot { .. } | Request::Move { .. });
         let connection = UnixStream::connect(&self.control);
         if connection.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
             let advice = "use sudo, or join the group that the daemon has in control-group";
@@ -60,12 +62,16 @@ impl Daemon {
         }
         let exchange = || {
             let mut stream = BufReader::new(connection?);
-            stream.get_ref().set_read_timeout(Some(PATIENCE))?;
+            stream.get_ref().set_read_timeout(Some(PATIENCE).filter(|_| !is_long))?;
             stream.get_mut().write_all(format!("{}\n", json!(request)).as_bytes())?;
             let mut line = String::new();
             stream.read_line(&mut line)?;
             anyhow::Ok((
-                serde_json::from_str::<Value>(&line).context("it is not a control socket")?,
+                serde_json::from_str::<Value>(&line).context(if line.is_empty() {
+                    "it has hung up"
+                } else {
+                    "it is not a control socket"
+                })?,
                 stream,
             ))
         };
@@ -95,8 +101,15 @@ impl Question {
         put_in_words: impl FnOnce(&Value) -> String,
     ) -> anyhow::Result<Value> {
         let reply = self.daemon.ask(request)?;
-        print(&if self.json { format!("{reply:#}\n") } else { put_in_words(&reply) })?;
-        Ok(reply)
+        self.show(&reply, put_in_words).map(|()| reply)
+    }
+
+    fn show(
+        &self,
+        reply: &Value,
+        put_in_words: impl FnOnce(&Value) -> String,
+    ) -> anyhow::Result<()> {
+        print(&if self.json { format!("{reply:#}\n") } else { put_in_words(reply) })
     }
 }
 

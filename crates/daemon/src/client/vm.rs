@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use super::{Daemon, items, pass_warnings_on, print, text};
-use crate::config::{self, Device, Keys, Settings, Values};
+use crate::config::{self, Device, Keys, Settings, Values, follow_move};
 use crate::control::Request;
 
 /// For the daemon to finish the I/O of a VMM that has just ended.
@@ -38,16 +38,15 @@ pub struct PlugFlags {
 pub fn plug(PlugFlags { vm, file, incoming }: &PlugFlags) -> anyhow::Result<()> {
     let config::Config { settings, mut devices } = config::read_file(file)?;
     ensure!(settings == Settings::default(), "{} may have only devices", file.display());
-    let one = |value: &str| Values(vec![value.to_owned()]);
     for device in &mut devices {
-        device.keys.insert("vm".into(), one(&vm.name));
+        device.keys.insert("vm".into(), Values::one(&vm.name));
         if *incoming && device.endpoint().is_some() {
-            device.keys.insert("incoming".into(), one("on"));
+            device.keys.insert("incoming".into(), Values::one("on"));
         }
     }
     for listed in vm.devices()? {
         let name = text(&listed["name"]);
-        let wanted = devices.iter().find(|device| device.name() == name);
+        let wanted = devices.iter_mut().find(|device| device.name() == name);
         if is_in_use(&listed) || wanted.is_some_and(|device| is_ready_as(&listed, device)) {
             devices.retain(|device| device.name() != name);
         } else {
@@ -100,9 +99,10 @@ fn is_in_use(listed: &Value) -> bool {
     listed["state"] == "connected" && listed["kind"] != "uplink"
 }
 
-/// libvirt prepares a domain after it has announced the migration, so `incoming` may be left over.
-fn is_ready_as(listed: &Value, wanted: &Device) -> bool {
+/// It has `wanted` follow a move. libvirt prepares a domain after it has announced the migration, so `incoming` may be left over.
+fn is_ready_as(listed: &Value, wanted: &mut Device) -> bool {
     let mut keys: Keys = serde_json::from_value(listed["keys"].clone()).unwrap_or_default();
+    wanted.keys = follow_move(std::mem::take(&mut wanted.keys), &keys);
     keys.retain(|key, _| key != "incoming" || wanted.keys.contains_key(key));
     listed["state"] != "failed" && listed["kind"] == json!(wanted.kind) && keys == wanted.keys
 }

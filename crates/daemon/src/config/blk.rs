@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gangway_blk_backend::{BlkOptions, DiskId, ImageOptions, OnFull, SERIAL_LEN};
+use gangway_blk_backend::{BlkOptions, DiskId, Format, ImageOptions, OnFull, SERIAL_LEN};
 
 use super::endpoint::{EndpointSpec, MAX_VIRTQUEUES};
 use super::fields::Fields;
@@ -10,6 +10,7 @@ use super::values::{byte_rate, count, number_in, on_off, size};
 
 /// With its header and status, such a request fills QEMU's default ring.
 const DEFAULT_SEG_MAX: u32 = 126;
+pub(super) const MAX_PATHS: usize = 16;
 
 #[derive(Clone)]
 pub enum StoreSpec {
@@ -35,9 +36,14 @@ impl BlkSpec {
         let direct = fields.take_with("direct", on_off)?;
         let lock = fields.take_with("lock", on_off)?;
         let format = fields.take_with("format", |text| match text {
-            "raw" => Ok(()),
-            _ => Err("only raw images are served"),
+            "raw" => Ok(Format::Raw),
+            "qcow2" => Ok(Format::Qcow2),
+            _ => Err("expected raw or qcow2"),
         })?;
+        let backing = fields.take_up_to(MAX_PATHS, "backing", str::parse)?;
+        // `gangway move` sets these.
+        fields.take_up_to(MAX_PATHS, "moved-from", str::parse::<PathBuf>)?;
+        fields.take::<PathBuf>("moving-to")?;
         let name = endpoint.as_ref().map_or("", |endpoint| &endpoint.name);
         let options = take_options(fields, name)?;
         let (on_full, resumes) = (fields.take_with("on-full", on_full)?, fields.take("resumes")?);
@@ -46,20 +52,26 @@ impl BlkSpec {
         let endpoint = endpoint?;
         let BlkOptions { read_only, block_len, .. } = options;
         let store = match (path, null) {
+            _ if !backing.is_empty() && format != Some(Format::Qcow2) => {
+                return Err("backing= goes with format=qcow2".into());
+            }
+            _ if format == Some(Format::Qcow2) && lock == Some(false) && !read_only => {
+                return Err(
+                    "two writers would ruin a qcow2 image, so lock=off takes readonly=on".into()
+                );
+            }
             (Some(path), None) => {
-                let (lock, is_raw) = (lock.unwrap_or(true), format.is_some());
-                let is_incoming = endpoint.is_incoming;
-                StoreSpec::Image {
-                    path,
-                    options: ImageOptions {
-                        direct,
-                        read_only,
-                        lock,
-                        is_incoming,
-                        is_raw,
-                        block_len,
-                    },
-                }
+                let (lock, is_incoming) = (lock.unwrap_or(true), endpoint.is_incoming);
+                let options = ImageOptions {
+                    direct,
+                    read_only,
+                    lock,
+                    is_incoming,
+                    format,
+                    backing,
+                    block_len,
+                };
+                StoreSpec::Image { path, options }
             }
             (None, Some(_)) if direct.or(lock).is_some() || format.is_some() => {
                 return Err("direct=, lock= and format= go with path=, not null=".into());

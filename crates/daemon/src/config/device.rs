@@ -43,6 +43,9 @@ const LIVE_KEYS: [&str; 22] = [
     "coalesce-max-hold",
 ];
 
+/// They record a move, and change nothing by themselves.
+const MOVE_KEYS: [&str; 2] = ["moving-to", "moved-from"];
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -150,10 +153,10 @@ impl Device {
         }
     }
 
-    pub fn image(&self) -> Option<(&Path, ImageOptions)> {
+    pub fn image(&self) -> Option<(&Path, &ImageOptions)> {
         match &self.spec {
             Spec::Blk(BlkSpec { store: StoreSpec::Image { path, options }, .. }) => {
-                Some((path, *options))
+                Some((path, options))
             }
             _ => None,
         }
@@ -215,9 +218,18 @@ impl Device {
         Ok(Self::new(self.kind, self.origin, keys)?)
     }
 
+    /// The same device, with keys that the daemon itself has changed, and that are sure to be valid.
+    pub fn with_keys(&self, keys: Keys) -> Self {
+        let place = self.place.clone();
+        Self::new(self.kind, self.origin, keys)
+            .map_or_else(|_| self.clone(), |it| Self { place, ..it })
+    }
+
     /// Whether this can turn into `other` under a running guest.
     pub fn can_become(&self, other: &Self) -> bool {
-        let is_fixed = |(key, _): &(&String, _)| !LIVE_KEYS.contains(&key.as_str());
+        let is_fixed = |(key, _): &(&String, _)| {
+            !LIVE_KEYS.contains(&key.as_str()) && !MOVE_KEYS.contains(&key.as_str())
+        };
         self.kind == other.kind
             && self.keys.iter().filter(is_fixed).eq(other.keys.iter().filter(is_fixed))
     }

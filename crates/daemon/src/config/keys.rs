@@ -7,8 +7,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 /// The keys that may be given more than once.
-const REPEATABLE: [&str; 2] = ["ip", "mac"];
-const PATHS: [&str; 5] = ["socket", "path", "netns", "control", "state"];
+const REPEATABLE: [&str; 4] = ["ip", "mac", "backing", "moved-from"];
+const PATHS: [&str; 6] = ["socket", "path", "backing", "netns", "control", "state"];
 
 pub const NO_SPACES: &str = "join the keys with commas, and no spaces";
 
@@ -20,6 +20,12 @@ pub type Changes = BTreeMap<String, Option<Values>>;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Json", into = "Json")]
 pub struct Values(pub Vec<String>);
+
+impl Values {
+    pub fn one(value: impl ToString) -> Self {
+        Self(vec![value.to_string()])
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(untagged, expecting = "expected a string, or an array of strings")]

@@ -7,6 +7,7 @@ mod endpoint;
 mod fields;
 mod file;
 mod keys;
+mod moves;
 mod net;
 mod settings;
 mod share;
@@ -23,6 +24,7 @@ pub use file::read as read_file;
 pub use keys::{
     Changes, Keys, NO_SPACES, Values, anchor_paths, is_repeatable, parse_keys, spell_keys,
 };
+pub use moves::{after_move, follow_move};
 pub use net::{NetSpec, UplinkKind, UplinkSpec};
 pub use settings::Settings;
 pub use values::{CpuList, size};

@@ -2,12 +2,13 @@
 
 mod capture;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use gangway_session::while_busy;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -54,6 +55,27 @@ pub enum Request {
         size: Option<u64>,
         grow: Option<u64>,
     },
+    Pause {
+        names: Vec<String>,
+        timeout_ms: Option<u64>,
+    },
+    Resume {
+        names: Vec<String>,
+    },
+    /// This and the next are answered when they have ended. A client that hangs up cancels them.
+    Snapshot {
+        files: Vec<SnapshotFile>,
+        reflink: Option<bool>,
+    },
+    Move {
+        name: String,
+        path: PathBuf,
+        #[serde(default)]
+        overwrite: bool,
+    },
+    Cancel {
+        name: String,
+    },
     Reload,
     /// The answer is followed by a pcap file, which ends when either side hangs up.
     Capture {
@@ -61,6 +83,12 @@ pub enum Request {
         count: Option<u64>,
         snap_len: Option<u32>,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SnapshotFile {
+    pub name: String,
+    pub path: PathBuf,
 }
 
 /// Only the daemon's own user may connect, and `group`. It waits for a daemon that is on its way out.
@@ -82,6 +110,11 @@ async fn answer(mut stream: UnixStream, host: Arc<Host>) -> anyhow::Result<()> {
     let mut line = Vec::new();
     let mut reader = BufReader::new((&mut stream).take(MAX_REQUEST_LEN));
     timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await??;
+    // One that has only stopped sending is still there.
+    let has_left = || {
+        let mut socket = [PollFd::new(&stream, PollFlags::empty())];
+        poll(&mut socket, Some(&Timespec::default())).is_ok_and(|count| count > 0)
+    };
     let outcome = match serde_json::from_slice(&line).context("bad request") {
         Err(error) => Err(error),
         Ok(Request::Stats { name }) => host.stats(name.as_deref()),
@@ -92,6 +125,18 @@ async fn answer(mut stream: UnixStream, host: Arc<Host>) -> anyhow::Result<()> {
         }
         Ok(Request::Set { name, keys }) => host.set(&name, keys).await,
         Ok(Request::Resize { name, size, grow }) => host.resize(&name, size, grow).await,
+        Ok(Request::Pause { names, timeout_ms }) => {
+            host.pause(names, timeout_ms.map(Duration::from_millis)).await
+        }
+        Ok(Request::Resume { names }) => host.resume(names),
+        Ok(Request::Snapshot { files, reflink }) => {
+            let files = files.into_iter().map(|file| (file.name, file.path)).collect();
+            host.snapshot(files, reflink.unwrap_or(true), &has_left).await
+        }
+        Ok(Request::Move { name, path, overwrite }) => {
+            host.move_image(name, path, overwrite, &has_left).await
+        }
+        Ok(Request::Cancel { name }) => host.cancel(&name),
         Ok(Request::Reload) => host.reload().await,
         Ok(Request::Capture { name, count, snap_len }) => match capture::port(&host, &name) {
             Ok(port) => return capture::run(stream, port, count, snap_len).await,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use gangway_blk_backend::Disk;
 use gangway_net_backend::Tap;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -126,13 +127,18 @@ impl Host {
         size: Option<u64>,
         grow: Option<u64>,
     ) -> anyhow::Result<Value> {
-        let Ok(Controls::Disk(disk)) = self.controls(name) else {
-            bail!("there is no disk {name}")
-        };
+        let disk = self.disk(name)?;
         let resized = off_thread(move || disk.resize(size, grow)).await;
         let (size, notified) = resized.with_context(|| format!("cannot resize {name}"))?;
         info!("{name}: now has {size} bytes");
         Ok(json!({ "name": name, "size": size, "notified": notified }))
+    }
+
+    pub(super) fn disk(&self, name: &str) -> anyhow::Result<Arc<Disk>> {
+        let Ok(Controls::Disk(disk)) = self.controls(name) else {
+            bail!("there is no disk {name}")
+        };
+        Ok(disk)
     }
 
     pub fn controls(&self, name: &str) -> anyhow::Result<Controls> {

@@ -154,6 +154,14 @@ impl Life {
         self.facts().0 = Arc::new(device);
     }
 
+    /// For a disk that already runs on the image that `device` names.
+    pub(super) fn relocate(&self, device: Device, whereabouts: Whereabouts) {
+        self.facts().1 = whereabouts;
+        // The image's own lock keeps any rival out.
+        let _ = self.claim_for(&device);
+        self.change(device);
+    }
+
     fn adjust(&self, controls: &Controls, device: &Device) {
         controls.adjust(device, &self.world.workshop.switches);
         let account = &controls.status().account;

@@ -4,9 +4,11 @@
 
 mod changes;
 mod controls;
+mod copies;
 mod endpoint;
 mod life;
 mod link;
+mod moves;
 mod plan;
 mod ports;
 mod reload;
@@ -112,7 +114,8 @@ impl Host {
     }
 
     /// Returns once each device has had its first attempt, or is a straggler.
-    pub async fn start(&self, plan: Plan) -> anyhow::Result<()> {
+    pub async fn start(&self, mut plan: Plan) -> anyhow::Result<()> {
+        let has_settled = self.settle_moves(&mut plan).await;
         let places = survey(plan.devices(), SURVEY_PATIENCE, Whereabouts::look_up).await;
         let places: Vec<_> = places.into_iter().map(Option::unwrap_or_default).collect();
         // One that was added live fails alone, since no file could be mended for it.
@@ -124,6 +127,9 @@ impl Host {
         let lives = self.begin_lives(devices.into_iter().zip(places).collect());
         let entries = lives.iter().cloned().zip(declared);
         self.roster()?.enter(entries.map(|(life, declared)| Entry { life, declared }));
+        if has_settled {
+            self.save(&*self.roster()?);
+        }
         gather(lives.into_iter().map(Life::first_outcome), STRAGGLER_PATIENCE).await;
         Ok(())
     }
@@ -180,12 +186,8 @@ impl Host {
     fn save(&self, roster: &Roster) {
         let saved = |Entry { life, declared }: &Entry| {
             let Device { kind, origin, ref keys, .. } = *life.device();
-            (origin == Origin::Live || keys != declared).then(|| Saved {
-                kind,
-                origin,
-                declared: declared.clone(),
-                keys: keys.clone(),
-            })
+            (origin == Origin::Live || keys != declared || keys.contains_key("moved-from"))
+                .then(|| Saved { kind, origin, declared: declared.clone(), keys: keys.clone() })
         };
         self.saver.save(roster.entries.iter().filter_map(saved).collect());
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Context;
 
 use super::state;
-use crate::config::{Config, Device, Keys, Origin, Settings};
+use crate::config::{Config, Device, Keys, Origin, Settings, follow_move};
 
 pub struct Plan {
     settings: Settings,
@@ -30,7 +30,12 @@ impl Plan {
                     format!("the state file's device {:?} is invalid", entry.declared)
                 })?,
             };
-            match positions.get(device.name()).map(|&at| &mut devices[at]) {
+            let mut namesake = positions.get(device.name()).map(|&at| &mut devices[at]);
+            if let Some((configured, declared)) = &mut namesake {
+                *declared = follow_move(std::mem::take(declared), &entry.keys);
+                *configured = configured.with_keys(declared.clone());
+            }
+            match namesake {
                 Some((configured, declared)) if *declared == entry.declared => {
                     configured.adopt_keys(&device);
                 }

@@ -13,7 +13,7 @@ use tracing::{error, info, warn};
 use super::life::{Life, Order};
 use super::report::trouble;
 use super::{Entry, Host, PATIENCE, Roster, STRAGGLER_PATIENCE};
-use crate::config::{Config, Device, Origin, Whereabouts};
+use crate::config::{Config, Device, Origin, Whereabouts, follow_move};
 use crate::inspect::{Inspection, survey};
 use crate::threads::{gather, off_thread};
 
@@ -92,6 +92,12 @@ impl Host {
 
         // Only those that have to start are looked at, so that a hung one holds up no later reload.
         let old = by_name(&*self.roster()?);
+        for device in &mut devices {
+            let moved = old.get(device.name()).map(|it| it.life.device());
+            if let Some(moved) = moved.filter(|it| it.keys.contains_key("moved-from")) {
+                *device = device.with_keys(follow_move(device.keys.clone(), &moved.keys));
+            }
+        }
         let is_fresh = |device: &&Device| {
             old.get(device.name()).is_none_or(|it| !it.life.device().can_become(device))
         };

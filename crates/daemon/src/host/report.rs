@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gangway_blk_backend::{BlkCounters, percentile};
+use gangway_blk_backend::{BlkCounters, Operation, Purpose, percentile};
 use gangway_net_backend::NetCounters;
 use gangway_session::{Condition, DeviceStatus, Trouble};
 use serde_json::{Value, json};
@@ -118,6 +118,13 @@ fn describe(life: &Life, warning: Option<String>) -> Value {
     });
     if let Some(Controls::Disk(disk)) = life.controls() {
         (fields["id"], fields["size"]) = (disk.id().to_string().into(), disk.size().into());
+        let is_copy =
+            |it: &Arc<Operation>| it.purpose != Purpose::Pause && it.ensure_running().is_ok();
+        if let Some(copy) = disk.operation().filter(is_copy) {
+            let (done, left) = copy.progress();
+            fields["copy"] =
+                json!({ "kind": copy.purpose, "path": copy.path, "done": done, "left": left });
+        }
     }
     fields
 }

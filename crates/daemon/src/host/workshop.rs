@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Context;
 use gangway_blk_backend::{
-    BlkDevice, BlkOptions, Disk, Image, OnFull, PastGuests, Store, hand_over_on_request,
+    BlkDevice, BlkOptions, Disk, Format, Image, OnFull, PastGuests, Store, hand_over_on_request,
 };
 use gangway_net_backend::{IfMissing, NicUplink, Switches};
 use gangway_poll::Pool;
@@ -16,6 +16,7 @@ use gangway_session::Trouble;
 use super::controls::Controls;
 use super::endpoint::Endpoint;
 use crate::config::{BlkSpec, Device, EndpointSpec, Settings, Spec, StoreSpec, UplinkKind};
+use crate::forwarding::Forwarding;
 use crate::sandbox;
 use crate::socket::{Access, InUse};
 
@@ -46,6 +47,7 @@ pub(super) struct Workshop {
     /// For an uplink's TAP.
     pub(super) if_missing: IfMissing,
     pub(super) control: Option<PathBuf>,
+    pub(super) forwarding: Forwarding,
     on_full: Option<OnFull>,
     /// By socket, for as long as a guest may come back there.
     past_guests: Mutex<HashMap<PathBuf, Arc<PastGuests>>>,
@@ -78,6 +80,7 @@ impl Workshop {
             pollers,
             if_missing: if settings.keep_taps { IfMissing::MakeToKeep } else { IfMissing::Make },
             control: settings.control.clone(),
+            forwarding: Forwarding::new(settings),
             on_full: settings.on_full,
             past_guests: Mutex::default(),
         })
@@ -90,14 +93,16 @@ impl Workshop {
     }
 
     fn open_disk(&self, device: &Device, spec: &BlkSpec) -> Result<Arc<Disk>, Failure> {
-        let (name, on_full) = (device.name(), spec.on_full.or(self.on_full));
+        let (name, on_full) = (device.name(), self.on_full(spec));
         let store = match &spec.store {
             StoreSpec::Null { len } => Store::Null { len: *len },
             StoreSpec::Image { path, options } => {
-                let image = Image::open(path, *options).map_err(|error| Failure {
+                let image = Image::open(path, options).map_err(|error| Failure {
                     is_busy: error.is_busy(),
                     ..device.blame_image(&error).into()
                 })?;
+                // Under the lock, so that no daemon is still moving it.
+                self.forwarding.refuse_if_moved(device)?;
                 Store::Image(Box::new(image))
             }
         };
@@ -109,9 +114,14 @@ impl Workshop {
         Ok(disk)
     }
 
+    fn on_full(&self, spec: &BlkSpec) -> Option<OnFull> {
+        let is_qcow2 = matches!(&spec.store, StoreSpec::Image { options, .. } if options.format == Some(Format::Qcow2));
+        spec.on_full.or(self.on_full).or(is_qcow2.then_some(OnFull::Wait))
+    }
+
     fn warnings(&self, spec: &BlkSpec, disk: &Disk) -> Vec<String> {
         let Some(image) = disk.image() else { return Vec::new() };
-        let is_unguarded = spec.on_full.or(self.on_full).is_none() && !spec.options.read_only;
+        let is_unguarded = self.on_full(spec).is_none() && !spec.options.read_only;
         let is_sparse = || image.holes_and_room().is_ok_and(|(holes, _)| holes > 0);
         let sparse = "its image is sparse, and if its store fills up, the guest loses writes: set on-full=wait";
         // A refusal for the header would let a guest keep its disk from starting.

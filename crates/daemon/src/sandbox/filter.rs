@@ -25,7 +25,7 @@ const FREE: &[c_long] = &[
     SYS_openat, SYS_close, SYS_fcntl, SYS_lseek, SYS_ftruncate, SYS_fadvise64, SYS_statx, SYS_fstat,
     SYS_newfstatat, SYS_fstatfs, SYS_readlinkat, SYS_unlinkat, SYS_renameat2, SYS_fchmod, SYS_fchmodat,
     SYS_fchownat, SYS_memfd_create, SYS_fsync, SYS_getcwd, SYS_getdents64, SYS_fgetxattr,
-    SYS_fsetxattr,
+    SYS_fsetxattr, SYS_fremovexattr, SYS_renameat,
     // The C library's sources of user names
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_epoll_create1, SYS_timerfd_create,
     SYS_timerfd_settime, SYS_faccessat, SYS_faccessat2,
@@ -60,7 +60,7 @@ const FREE_HERE: &[c_long] = &[];
 pub(super) fn compile(needs: Needs) -> Result<BpfProgram, BackendError> {
     let not_executable = || rule(2, MaskedEq(PROT_EXEC as u64), 0);
     let (mut requests, mut families) =
-        (vec![FIONBIO, BLKSSZGET, BLKPBSZGET, BLKGETDISKSEQ as Ioctl], vec![AF_UNIX]);
+        (vec![FIONBIO, FICLONE, BLKSSZGET, BLKPBSZGET, BLKGETDISKSEQ as Ioctl], vec![AF_UNIX]);
     let mut free = [FREE, FREE_HERE].concat();
     if needs.taps || needs.xdp {
         requests.extend(

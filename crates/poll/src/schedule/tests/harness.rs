@@ -6,7 +6,6 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use crate::callers::Callers;
 use crate::doorbell::Doorbell;
 use crate::reactor::Reactor;
 use crate::schedule::Schedule;
@@ -92,7 +91,7 @@ pub(super) struct Harness {
 impl Harness {
     pub(super) fn new() -> Self {
         let doorbell = Doorbell::new().unwrap();
-        let reactor = Reactor::new(Callers::new(&[], doorbell.clone())).unwrap();
+        let reactor = Reactor::new(&[], &doorbell).unwrap();
         let spin = Spin { least: Duration::from_micros(LEAST), most: Duration::from_micros(MOST) };
         let (recipient, recalled) = mpsc::channel();
         let schedule = Schedule::new(doorbell, spin);
