@@ -71,6 +71,8 @@ fn leaves_nothing_behind(is_done: impl Fn(usize) -> bool) {
         wait_until("files, threads and mappings are back where they began", || {
             host.holdings() == at_start
         });
+        // The daemon gives back free pages a moment after a VMM has left.
+        std::thread::sleep(Duration::from_secs(1));
         host.private_kib()
     };
     (0..50).for_each(|_| round());

@@ -91,7 +91,8 @@ fn a_port_with_a_fixed_address_sees_no_frames_for_unknown_ones() {
 fn only_a_port_that_could_pose_as_another_gets_a_warning() {
     let (host, _nics) = three_ports([",mac=02:00:00:00:00:01", "", ",switch=alone"]);
     let log = host.process.log();
-    let [warning] = log.lines().filter(|line| line.contains("WARN")).collect::<Vec<_>>()[..] else {
+    let [warning] = log.lines().filter(|line| line.contains("can pose")).collect::<Vec<_>>()[..]
+    else {
         panic!("{log}")
     };
     assert!(warning.contains("b: shares the switch default and has no mac="));

@@ -19,7 +19,7 @@ fn the_units_start_reload_restart_and_stop_under_systemd() {
     let (directory, initramfs) = (scratch(), built("guest/systemd"));
     let config = GuestConfig { initramfs: Some(&initramfs), memory: "2G", ..GuestConfig::BARE };
     let mut guest = Guest::boot(directory.path(), config);
-    let states = "gangway list | tail -n +2 | tr -s ' ' | cut -d ' ' -f 1,3 | xargs";
+    let states = "gangway list | sed '1d;/^$/,$d' | tr -s ' ' | cut -d ' ' -f 1,3 | xargs";
     let main_pid = "systemctl show --value -p MainPID gangway";
     let await_successor = |guest: &mut Guest, signal: &str| {
         guest.run(&format!(
@@ -134,7 +134,7 @@ fn the_packaged_daemon_serves_a_guest_and_its_manual_and_completions_load() {
     let page = shell("zcat share/man/man8/gangway.8.gz | groff -man -ww -Tascii -P-cbou 2>&1");
     assert!(page.contains("--confidential") && !page.contains("warning"), "{page}");
     let complete =
-        "COMP_WORDS=(gangway ca) COMP_CWORD=1; _gangway gangway ca gangway; echo $COMPREPLY";
+        "COMP_WORDS=(gangway cap) COMP_CWORD=1; _gangway gangway cap gangway; echo $COMPREPLY";
     assert_eq!(
         shell(&format!(". share/bash-completion/completions/gangway; {complete}")),
         "capture"
