@@ -32,6 +32,7 @@ install -m 755 "$scripts/guest-init.sh" "$root/init"
 cp "$(command -v busybox)" "$scripts/guest-shell.sh" "$root/bin/"
 for module in virtio_blk virtio_net net_failover failover \
     dm-crypt dm-mod aesni-intel crypto_simd cryptd gf128mul algif_skcipher af_alg \
+    ublk_drv algif_aead dm-integrity dm-bufio async_xor async_tx xor \
     kvm kvm-amd kvm-intel irqbypass tun bridge stp llc loop veth 8021q garp mrp; do
     xz --decompress --stdout "$(find "$work/kernel" -name "$module.ko.xz")" >"$modules/$module.ko"
 done

@@ -5,7 +5,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-(($#)) || set -- rings messages block packets rules qcow2
+(($#)) || set -- rings messages block packets rules qcow2 sealed
 host=$(rustc --print host-tuple)
 coverage=(level=4 inline-8bit-counters pc-table trace-compares)
 # With a target named, build scripts stay free of these flags.

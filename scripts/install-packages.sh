@@ -39,7 +39,8 @@ esac
 wanted=() wanted_qemu=()
 for job in "$@"; do
     case $job in
-    build) wanted+=(gcc libc6-dev) ;;
+    # libublk makes its bindings with libclang.
+    build) wanted+=(gcc libc6-dev libclang-dev) ;;
     guest)
         wanted+=(busybox-static cpio cryptsetup-bin e2fsprogs ethtool fio iproute2 sqlite3 xz-utils)
         wanted_qemu+=(qemu-system-x86)

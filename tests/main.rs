@@ -18,6 +18,7 @@ mod qemu;
 mod restarts;
 mod sandbox;
 mod scribble;
+mod sealed;
 mod service;
 mod shares;
 mod soak;

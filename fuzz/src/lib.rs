@@ -7,6 +7,7 @@ mod packets;
 mod qcow2;
 mod rings;
 mod rules;
+mod sealed;
 
 use arbitrary::{Result, Unstructured};
 
@@ -21,6 +22,7 @@ pub fn target(name: &str) -> Option<Target> {
         "packets" => packets::target(),
         "qcow2" => qcow2::target(),
         "rules" => rules::target(),
+        "sealed" => sealed::target(),
         _ => return None,
     })
 }

@@ -42,3 +42,8 @@ fn rules() {
 fn qcow2() {
     run("qcow2");
 }
+
+#[test]
+fn sealed() {
+    run("sealed");
+}

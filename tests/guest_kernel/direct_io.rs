@@ -6,8 +6,8 @@ use gangway_probe::payload;
 use gangway_rig::{Guest, GuestConfig, Image, Sharing, wait_until};
 
 use super::lab::*;
-use super::shared_memory::meanwhile;
 use crate::exits::ALWAYS_POLL;
+use crate::support::meanwhile;
 
 const NOIOMMU: &str = "echo 1 >/sys/module/vfio/parameters/enable_unsafe_noiommu_mode";
 const DISK: &str = "0000:00:01.0";

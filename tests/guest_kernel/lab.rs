@@ -6,8 +6,8 @@ use std::sync::Arc;
 use gangway_probe::MARKER;
 use gangway_rig::{Guest, GuestConfig, Image, Network, Sharing, wait_until};
 
-use super::shared_memory::{SharedMemory, meanwhile};
 use crate::support::{Host, scratch};
+use crate::support::{SharedMemory, meanwhile};
 
 pub const MIB: usize = 1 << 20;
 pub const POOL_LEN: usize = 32 * MIB;

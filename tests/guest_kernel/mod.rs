@@ -5,7 +5,6 @@ mod disks;
 mod lab;
 mod pool;
 mod receive;
-mod shared_memory;
 mod tampering;
 mod tls;
 mod tunnels;

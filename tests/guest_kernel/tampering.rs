@@ -11,8 +11,8 @@ use gangway_rig::{GuestConfig, HOST_V4, serve_once, wait_until};
 
 use super::disks;
 use super::lab::*;
-use super::shared_memory::{SharedMemory, meanwhile};
 use super::tls::*;
+use crate::support::{SharedMemory, meanwhile};
 
 const ROUNDS: usize = 30;
 const RECORD_LEN: usize = 4096;

@@ -1,8 +1,5 @@
 //! What only a real guest's network stack can show.
 
-use std::fs;
-use std::path::Path;
-
 use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, Network};
 
 use crate::qemu::{MIB, NET, PORT, assert_no_faults, with_uplink};
@@ -82,19 +79,14 @@ fn jumbo_frames_reach_a_guest_and_come_back() {
 #[test]
 fn a_tenant_switches_merging_off_and_on_with_its_own_tool() {
     let (network, directory) = (Network::enter(), scratch());
-    let tool = Path::new(BINARY).with_file_name("gangway-guest");
-    let mut tool = fs::read(tool).expect("`cargo test --workspace` builds gangway-guest");
-    tool.resize(tool.len().next_multiple_of(512), 0);
-    fs::write(directory.path().join("tool.img"), tool).unwrap();
-    let devices = format!(
-        "--blk socket=tool.sock,path=tool.img {PORT},coalesce-max-hold=2ms --uplink tap=tap0"
-    );
+    pack_tool(directory.path());
+    let devices = format!("{TOOL_DISK} {PORT},coalesce-max-hold=2ms --uplink tap=tap0");
     let host = Host::start_in(directory, &devices);
     network.configure("tap0");
     network.forbid_large_frames("tap0");
     let mut guest =
         Guest::boot(host.directory.path(), GuestConfig { disks: &["tool.sock"], ..NET });
-    guest.run("cat /dev/vda >/bin/gangway-guest; chmod +x /bin/gangway-guest");
+    unpack_tool(&mut guest);
 
     let limits = "limits: on, 64 segments, hold 2000us";
     let streams = "\nstreams: held up to 1000us, or 2000us while this guest is behind";

@@ -5,7 +5,9 @@ mod fake_store;
 mod guest_load;
 mod images;
 mod neighbour;
+mod shared_memory;
 mod stores;
+mod tenant_tool;
 
 use std::fs;
 use std::ops::{Deref, DerefMut};
@@ -22,8 +24,10 @@ use gangway_rig::{Daemon, random_bytes, usable_cpus};
 pub use guest_load::*;
 pub use images::*;
 pub use neighbour::*;
+pub use shared_memory::*;
 pub use stores::*;
 use tempfile::TempDir;
+pub use tenant_tool::*;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
 pub const IMAGE_LEN: usize = 8 << 20;

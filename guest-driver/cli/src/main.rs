@@ -1,108 +1,50 @@
 //! `gangway-guest`: what a tenant runs inside a guest.
 
-mod link;
+mod coalesce;
+mod disk;
 
-use std::io::Write;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, bail};
-use clap::{Args, Parser, ValueEnum};
-use gangway_reassembly::Rules;
-use gangway_reassembly::rule_frame::{Answer, Change, Request, Status};
-use link::Link;
+use clap::Parser;
 
-/// A busy port may drop an answer, and asking twice does no harm.
-const ATTEMPTS: usize = 4;
-const PATIENCE: Duration = Duration::from_millis(750);
-
-/// Sets a gangway port's rules from inside its guest.
+/// Opens sealed disks, and sets a gangway port's rules, from inside a guest.
 #[derive(Parser)]
 #[command(name = "gangway-guest", version)]
 enum Command {
     /// Show or change how the host merges TCP segments for an interface
-    Coalesce(Coalesce),
-}
-
-#[derive(Args)]
-struct Coalesce {
-    /// A virtio-net interface that gangway serves, like eth0
-    interface: String,
-    state: Option<State>,
-    /// The most segments in a frame
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(i64::from(Rules::MIN_SEGMENTS)..))]
-    segments: Option<u16>,
-    /// The longest that any segment may wait for the next, like 20us
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    hold: Option<Duration>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum State {
-    On,
-    Off,
+    Coalesce(coalesce::Coalesce),
+    /// Encrypted disks that the host cannot change or roll back unnoticed
+    #[command(subcommand)]
+    Disk(disk::Command),
 }
 
 fn main() -> ExitCode {
-    let Command::Coalesce(arguments) = Command::parse();
-    match coalesce(&arguments) {
+    let outcome = match Command::parse() {
+        Command::Coalesce(arguments) => coalesce::run(&arguments),
+        Command::Disk(command) => disk::run(command),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("gangway-guest: {}: {error:#}", arguments.interface);
+            eprintln!("gangway-guest: {error:#}");
             ExitCode::FAILURE
         }
     }
 }
 
-fn coalesce(arguments: &Coalesce) -> anyhow::Result<()> {
-    let change = Change {
-        enabled: arguments.state.map(|state| state == State::On),
-        max_segments: arguments.segments,
-        hold: arguments.hold,
-    };
-    let Answer { status, rules, limits, .. } = ask(&Link::open(&arguments.interface)?, change)?;
-    let streams = match rules.longest_hold > rules.hold {
-        true => format!(
-            "streams: held up to {}us, or {}us while this guest is behind\n",
-            rules.longest_hold.min(Rules::STREAM_HOLD).as_micros(),
-            rules.longest_hold.as_micros()
-        ),
-        false => String::new(),
-    };
-    let [rules, limits] = [rules, limits].map(describe);
-    match status {
-        Status::Done => {
-            Ok(write!(std::io::stdout(), "rules:  {rules}\nlimits: {limits}\n{streams}")?)
-        }
-        Status::BeyondLimits => bail!("nothing changed, because the host's limits are: {limits}"),
-        Status::NotUnderstood => bail!("the host's gangway does not know this request"),
-    }
-}
-
-fn ask(link: &Link, change: Change) -> anyhow::Result<Answer> {
-    let id = std::process::id();
-    for _ in 0..ATTEMPTS {
-        link.send(&Request::encode(link.address, id, change)).context("cannot send")?;
-        let is_ours = |frame: &[u8]| Answer::parse(frame).filter(|answer| answer.id == id);
-        if let Some(answer) = link.receive(PATIENCE, is_ours).context("cannot receive")? {
-            return Ok(answer);
-        }
-    }
-    bail!("no answer came: is this interface served by gangway?")
-}
-
-fn describe(rules: Rules) -> String {
-    let state = if rules.enabled { "on" } else { "off" };
-    format!("{state}, {} segments, hold {}us", rules.max_segments, rules.hold.as_micros())
-}
-
 #[test]
 fn the_manuals_examples_parse() {
-    let lines = include_str!("../../../docs/coalescing.md").lines();
-    let examples: Vec<_> = lines.filter(|line| line.starts_with("gangway-guest ")).collect();
-    assert!(!examples.is_empty());
-    for example in examples {
-        Command::try_parse_from(example.split_whitespace().take_while(|&word| word != "#"))
-            .unwrap();
+    let address = format!("192.0.2.1:7461/{}/{}", "0".repeat(64), "0".repeat(32));
+    for page in
+        [include_str!("../../../docs/coalescing.md"), include_str!("../../../docs/sealed-disks.md")]
+    {
+        let page = page.replace("ADDRESS", &address);
+        let examples: Vec<_> =
+            page.lines().filter(|line| line.starts_with("gangway-guest ")).collect();
+        assert!(!examples.is_empty());
+        for example in examples {
+            Command::try_parse_from(example.split_whitespace().take_while(|&word| word != "#"))
+                .unwrap();
+        }
     }
 }

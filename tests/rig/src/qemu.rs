@@ -24,7 +24,7 @@ const SPLIT_MEMORY: (&str, &str) = (
 pub enum Image {
     /// Debian's kernel, with busybox, fio, and tools for a database on an encrypted disk.
     Stock,
-    /// With the probe too.
+    /// With the probe and `gangway-guest` too.
     StockWithProbe,
     /// This and the next two also have the tools that the tests of the kernel patches use.
     StockWithTools,

@@ -24,9 +24,14 @@ impl SharedMemory {
     }
 
     pub fn find(&self, needle: &[u8]) -> Option<usize> {
+        self.find_in(0..self.0.len(), needle)
+    }
+
+    /// It may look a little beyond the range.
+    pub fn find_in(&self, range: std::ops::Range<usize>, needle: &[u8]) -> Option<usize> {
         const STEP: usize = 1 << 16;
         let (finder, mut copy) = (Finder::new(needle), vec![0_u8; STEP + needle.len()]);
-        (0..self.0.len()).step_by(STEP).find_map(|start| {
+        range.step_by(STEP).find_map(|start| {
             let len = self.0.as_volatile_slice().offset(start).unwrap().copy_to(&mut copy);
             Some(start + finder.find(&copy[..len])?)
         })

@@ -1,0 +1,125 @@
+//! Sealed blocks in the store. One that is in use is never overwritten.
+
+use bytemuck::zeroed_vec;
+
+use crate::cipher::{Cipher, Identity, Pointer, Role};
+use crate::geometry::Geometry;
+use crate::space::Space;
+use crate::store::{BLOCK_LEN, Block, Store};
+use crate::{Error, Result};
+
+const STAGED_BLOCKS: usize = if cfg!(test) { 2 } else { 256 };
+
+pub struct Pool {
+    pub store: Box<dyn Store>,
+    pub cipher: Cipher,
+    space: Space,
+    staging: Vec<Block>,
+    /// The addresses of the blocks in `staging`.
+    staged: Vec<u64>,
+    /// What the running transaction has allocated.
+    fresh: Vec<u64>,
+}
+
+impl Pool {
+    pub fn new(store: Box<dyn Store>, identity: &Identity) -> Result<Self> {
+        let needs = Geometry { blocks: identity.blocks.max(1) }.store_blocks();
+        if store.blocks() < needs {
+            let [has, needs] =
+                [store.blocks(), needs].map(|it| it.saturating_mul(BLOCK_LEN as u64));
+            return Err(Error::TooSmall { has, needs });
+        }
+        Ok(Self {
+            store,
+            cipher: Cipher::new(identity),
+            space: Space::new(needs),
+            staging: zeroed_vec(STAGED_BLOCKS),
+            staged: Vec::new(),
+            fresh: Vec::new(),
+        })
+    }
+
+    pub fn read(&mut self, blocks: &mut [(Role, Pointer, &mut Block)]) -> Result<()> {
+        // swiotlb shows the host what a buffer held before, which would be plaintext.
+        blocks.iter_mut().for_each(|(_, _, block)| block.0.fill(0));
+        let stored = blocks.iter_mut().filter(|(_, pointer, _)| !pointer.is_null());
+        let mut reads: Vec<_> =
+            stored.map(|(_, pointer, block)| (pointer.address(), &mut **block)).collect();
+        if !reads.is_empty() {
+            self.store.read(&mut reads)?;
+        }
+        blocks
+            .iter_mut()
+            .filter(|(_, pointer, _)| !pointer.is_null())
+            .try_for_each(|(role, pointer, block)| self.cipher.open(*role, pointer, &mut block.0))
+    }
+
+    /// Seals the blocks in place, and writes them.
+    pub fn write_data(&mut self, blocks: &mut [(u64, &mut Block)]) -> Result<Vec<Pointer>> {
+        self.transaction(|pool| {
+            let seal = |(index, block): &mut (u64, &mut Block)| {
+                let address = pool.allocate();
+                pool.cipher.seal(Role::Data(*index), address, &mut block.0)
+            };
+            let pointers: Vec<_> = blocks.iter_mut().map(seal).collect();
+            let writes =
+                pointers.iter().zip(&*blocks).map(|(at, (_, block))| (at.address(), &**block));
+            pool.store.write(&writes.collect::<Vec<_>>())?;
+            Ok(pointers)
+        })
+    }
+
+    /// Either all that `work` stages is written, or its blocks are free again.
+    pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outcome = work(self).and_then(|value| self.write_staged().map(|()| value));
+        if outcome.is_err() {
+            self.staged.clear();
+            self.fresh.iter().for_each(|&address| self.space.release(address));
+        }
+        self.fresh.clear();
+        outcome
+    }
+
+    /// Seals a copy of the block, to be written by the end of the transaction.
+    pub fn stage(&mut self, role: Role, block: &Block) -> Result<Pointer> {
+        if self.staged.len() == self.staging.len() {
+            self.write_staged()?;
+        }
+        let address = self.allocate();
+        let copy = &mut self.staging[self.staged.len()];
+        *copy = *block;
+        self.staged.push(address);
+        Ok(self.cipher.seal(role, address, &mut copy.0))
+    }
+
+    fn write_staged(&mut self) -> Result<()> {
+        let writes: Vec<_> = self.staged.drain(..).zip(&self.staging).collect();
+        if writes.is_empty() { Ok(()) } else { Ok(self.store.write(&writes)?) }
+    }
+
+    fn allocate(&mut self) -> u64 {
+        let address = self.space.allocate();
+        self.fresh.push(address);
+        address
+    }
+
+    /// Notes a block that was in use before the disk was opened.
+    pub fn claim(&mut self, role: Role, pointer: &Pointer) -> Result<()> {
+        match pointer.is_null() || self.space.claim(pointer.address()) {
+            true => Ok(()),
+            false => Err(role.tampered(pointer)),
+        }
+    }
+
+    /// Notes a block that the next checkpoint does not need.
+    pub fn retire(&mut self, pointer: &Pointer) {
+        if !pointer.is_null() {
+            self.space.retire(pointer.address());
+        }
+    }
+
+    /// Only once no head can lead to them.
+    pub fn free_retired(&mut self) {
+        self.space.free_retired();
+    }
+}

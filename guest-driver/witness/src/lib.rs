@@ -1,0 +1,17 @@
+//! The witness of sealed disks, and its client. docs/sealed-format.md has the protocol.
+
+mod address;
+mod client;
+mod messages;
+mod records;
+mod server;
+mod tls;
+
+pub use address::{Address, DEFAULT_PORT};
+pub use client::Client;
+pub use server::{Server, init};
+pub use tls::Credential;
+
+fn random<const LEN: usize>() -> [u8; LEN] {
+    ring::rand::generate(&ring::rand::SystemRandom::new()).expect("Linux has getrandom").expose()
+}
