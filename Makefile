@@ -93,8 +93,8 @@ guest-tools:
 
 probe-guest:
 	@$(INSTALL) build guest
-	cargo build --profile guest-tools --locked --package gangway-probe
-	@scripts/build-guest.sh $(GUEST)/probe $(TOOLS)/probe
+	cargo build --profile guest-tools --locked --package gangway-probe --package gangway-guest
+	@scripts/build-guest.sh $(GUEST)/probe $(TOOLS)/probe $(TOOLS)/gangway-guest
 
 $(GUEST)/initramfs: scripts/build-guest.sh scripts/guest-init.sh scripts/guest-shell.sh | guest-tools
 	@scripts/build-guest.sh $(GUEST)

@@ -74,6 +74,7 @@ pub fn all(options: &Options) -> Vec<Case> {
         Set::Default.case("shares: ip=, UDP of 64 B", linux::filtered_udp),
         Set::Default.case("fleet: start, reload and stop", fleet::life_cycle),
         Set::Default.case("idle: three connected devices", idle::three_devices),
+        Set::Further.case("sealed: the engine, on 8 GiB", disks::sealed::engine),
         Set::Further.case("restart: a disk under direct I/O", disks::restart),
     ]);
     add_guests(&mut cases);
@@ -179,6 +180,7 @@ fn add_guests(cases: &mut Vec<Case>) {
         Set::Guests.case("stock: disk, 4 KiB reads, depth 32", stock::disk),
         Set::Guests.case("stock: short connections, 1 queue pair", |it| stock::connections(it, 1)),
         Set::Guests.case("stock: short connections, 2 queue pairs", |it| stock::connections(it, 2)),
+        Set::Guests.case("stock: sealed disk, 8 GiB", guests::sealed::against_dm_integrity),
         Set::Guests.case("stock: BBR sender", stock::paced_download),
         Set::Guests.case("stock: round trips, 64 B", stock::short_round_trips),
         Set::Guests.case("stock: round trips, 16 KiB", stock::long_round_trips),

@@ -7,6 +7,7 @@ mod peers;
 pub mod qcow2;
 mod reader;
 mod restart;
+pub mod sealed;
 
 use std::ops::Range;
 use std::path::Path;

@@ -6,6 +6,7 @@ mod clients;
 mod encrypted;
 mod plain;
 mod remedies;
+pub mod sealed;
 mod site;
 pub mod stock;
 
