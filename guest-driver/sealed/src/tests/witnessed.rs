@@ -89,3 +89,17 @@ fn later_writes_do_not_keep_a_flush_waiting() {
     disk.flush(mark).unwrap();
     assert_eq!(disk.sequence(), 1);
 }
+
+#[test]
+fn no_change_slips_in_while_a_checkpoint_awaits_its_answer() {
+    let (host, mut model) = (Host::formatted(300, true), Model::new(1, 300));
+    let mut disk = host.open().unwrap();
+    host.state().loses_answers = true;
+    // With no flush, only a checkpoint asks the witness.
+    while model.write(&mut disk, &[1]).is_ok() {}
+    assert!(model.write(&mut disk, &[1]).unwrap_err().is_wait());
+    assert!(disk.discard(1..2).unwrap_err().is_wait());
+    model.assert_is_current(&mut disk);
+    host.state().loses_answers = false;
+    model.write(&mut disk, &[1]).unwrap();
+}
