@@ -48,6 +48,8 @@ endif
 test-package: deb $(GUEST)/initramfs
 	@$(INSTALL) manual
 	@scripts/build-systemd-guest.sh $(GUEST)/initramfs target/gangway.deb $(GUEST)/systemd
+	@# Builds the tenant's programs too.
+	cargo test --workspace --locked --no-run
 	$(IGNORED_TESTS) package::
 
 guest-kernel:

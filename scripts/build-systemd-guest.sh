@@ -13,7 +13,10 @@ mkdir -p "$work/packages/partial" "$root"/usr/{bin,sbin,lib,lib64}
 apt-get install -qq --download-only --no-install-recommends -o Debug::NoLocking=1 -o APT::Sandbox::User="$(id -un)" \
     -o Dir::State::status=/dev/null -o Dir::Cache::archives="$work/packages" \
     base-files base-passwd bash coreutils dash diffutils dpkg findutils grep gzip init-system-helpers iproute2 \
-    libc-bin perl-base sed systemd tar util-linux
+    libc-bin perl-base sed systemd tar udev util-linux
+# Only a test that wants udev unpacks it.
+install -D "$work"/packages/udev_*.deb "$root/root/udev.deb"
+rm "$work"/packages/udev_*.deb
 ln -s usr/{bin,sbin,lib,lib64} "$root"
 for package in "$work"/packages/*.deb; do
     dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C "$root"

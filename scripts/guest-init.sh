@@ -15,7 +15,7 @@ modprobe -a virtio_blk virtio_net 2>/dev/null
 export DM_DISABLE_UDEV=1
 
 if [ -d /system ]; then
-    modprobe -a tun loop veth
+    modprobe -a tun loop veth ublk_drv
     # As udev would.
     chmod 666 /dev/net/tun
     ip link set lo up

@@ -2,6 +2,7 @@
 
 mod attacks;
 mod commands;
+mod package;
 mod workloads;
 
 use std::fs::{self, File};
