@@ -110,7 +110,9 @@ fn the_units_start_reload_restart_and_stop_under_systemd() {
     }
 
     guest.run("systemctl stop gangway");
-    assert_eq!(guest.run("systemctl show --value -p Result gangway; ls /run/gangway"), "success");
+    assert_eq!(guest.run("systemctl show --value -p Result gangway"), "success");
+    // By this note, the next daemon can tell that the TAP which it kept has been moved.
+    assert_eq!(guest.run("ls /run/gangway"), "control.sock.tap:gangway0");
     guest.run("dpkg --force-depends --purge gangway; test ! -e /run/gangway-acme/net.sock -a -e /var/lib/gangway/vm1.img");
 }
 
