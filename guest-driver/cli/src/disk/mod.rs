@@ -2,6 +2,7 @@
 
 mod closed;
 mod key_file;
+mod launch;
 mod log;
 mod name;
 mod opened;
@@ -34,7 +35,7 @@ pub enum Command {
         force: bool,
     },
     /// Serve a sealed disk as /dev/gangway/NAME, and return once that works
-    Open(server::Open),
+    Open(launch::Open),
     /// Flush a disk that nothing uses, and stop serving it
     Close { name: Name },
     /// Show the open disks, or one of them, or with --key a device that is not open
@@ -68,7 +69,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Format { device, key, witness, force } => {
             closed::format(&device, &key, witness, force).context(device)
         }
-        Command::Open(arguments) => server::open(&arguments).context(arguments.device),
+        Command::Open(arguments) => launch::open(&arguments).context(arguments.device),
         Command::Close { name } => opened::close(&name).context(name),
         Command::Status { disk: None, .. } => Name::all()?.iter().try_for_each(opened::status),
         Command::Status { disk: Some(disk), key: None } => {
