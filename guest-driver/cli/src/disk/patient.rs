@@ -1,13 +1,14 @@
 //! Asks the witness from a thread of its own, so that reads and writes go on while it does not answer.
 
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gangway_sealed::{Refusal, SealedHead, Witness};
 
 use super::log::log;
 use super::name::Name;
+use super::queue::lock;
 
 /// How long the disk's other requests wait for each look at the answer.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -20,10 +21,6 @@ pub struct Patient {
     requests: mpsc::Sender<[SealedHead; 2]>,
     answers: Receiver<Result<(), Refusal>>,
     is_waiting: bool,
-}
-
-fn lock(witness: &Shared) -> MutexGuard<'_, dyn Witness + 'static> {
-    witness.lock().expect("a panic ends the server")
 }
 
 impl Patient {

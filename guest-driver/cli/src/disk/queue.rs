@@ -23,7 +23,7 @@ pub struct Health {
     pub stopped: Option<String>,
 }
 
-pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T: ?Sized>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().expect("a panic ends the server")
 }
 
