@@ -25,6 +25,7 @@ pub struct Anchor {
     mode: Mode,
     slots: Slots,
     sequence: u64,
+    /// As the witness has it.
     current: SealedHead,
     proposal: Option<Proposal>,
 }
@@ -40,6 +41,42 @@ impl Anchor {
 
     pub fn is_scratch(&self) -> bool {
         matches!(self.mode, Mode::Scratch)
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self.mode, Mode::Local)
+    }
+
+    /// Starts a local commit that takes one flush. The head may then reach the store ahead of the last
+    /// log block and its data, so opening checks those.
+    pub fn stage(&self, pool: &mut Pool, root: Pointer, last_log_block: Pointer) -> Result<()> {
+        let head = Head { sequence: self.sequence + 1, root, last_log_block };
+        let sealed = head.seal(&mut pool.cipher);
+        self.slots.stage(pool, &sealed)
+    }
+
+    /// Ends that commit, once it has been written.
+    pub fn flush_staged(&mut self, pool: &mut Pool) -> Result<()> {
+        pool.store.flush()?;
+        self.slots.turn();
+        self.sequence += 1;
+        Ok(())
+    }
+
+    /// Puts the latest head of a local disk in the other slot too.
+    pub fn confirm(
+        &mut self,
+        pool: &mut Pool,
+        root: Pointer,
+        last_log_block: Pointer,
+    ) -> Result<()> {
+        if self.is_local() {
+            let sealed =
+                Head { sequence: self.sequence, root, last_log_block }.seal(&mut pool.cipher);
+            self.slots.write(pool, &sealed)?;
+            pool.store.flush()?;
+        }
+        Ok(())
     }
 
     pub fn awaits_checkpoint(&self) -> bool {
@@ -75,7 +112,7 @@ impl Anchor {
         } else {
             self.slots.write(pool, &sealed)?;
             // Beside a witness the slots serve only for a restore, and can wait for the next flush.
-            if matches!(self.mode, Mode::Local) {
+            if self.is_local() {
                 pool.store.flush()?;
             }
         }

@@ -125,14 +125,28 @@ impl Disk {
             return Ok(());
         }
         self.settle()?;
+        let Self { pool, contents: Contents { geometry, map, log, .. }, anchor, .. } = self;
         if mark <= self.durable {
             Ok(())
-        } else if self.contents.log.has_room(self.contents.geometry) {
-            self.contents.log.write(&mut self.pool)?;
-            self.commit()
-        } else {
+        } else if !log.has_room(*geometry) {
             self.checkpoint()
+        } else if anchor.is_local() && log.needs_one_block() {
+            log.write(pool, |pool, last| anchor.stage(pool, map.root, last))?;
+            let outcome = anchor.flush_staged(pool);
+            self.stop_on_failure(outcome)?;
+            (self.proposed, self.durable) = (self.latest, self.latest);
+            Ok(())
+        } else {
+            log.write(pool, |_, _| Ok(()))?;
+            self.commit()
         }
+    }
+
+    /// The last flush. After it, damage to the latest writes cannot pass for a power cut.
+    pub fn close(&mut self) -> Result<()> {
+        self.flush(self.latest)?;
+        let Contents { map, log, .. } = &self.contents;
+        self.anchor.confirm(&mut self.pool, map.root, log.last)
     }
 
     fn admit(&self, blocks: &[(u64, &mut Block)]) -> Result<()> {

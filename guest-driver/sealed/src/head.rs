@@ -49,22 +49,38 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// Also returns the newer head that is intact.
-    pub fn read(pool: &mut Pool) -> Result<(Self, Option<Head>)> {
+    /// Also returns the newer head that is intact, or the one before it if that is not whole.
+    pub fn read(
+        pool: &mut Pool,
+        is_whole: impl FnOnce(&mut Pool, &Head) -> Result<bool>,
+    ) -> Result<(Self, Option<Head>)> {
         let mut blocks = [Block::ZERO; 2];
         pool.store.read(&mut SLOTS.into_iter().zip(&mut blocks).collect::<Vec<_>>())?;
         let heads = blocks.map(|it| Head::open(&mut pool.cipher, *it.0.first_chunk()?).ok());
         let [first, second] = heads.map(|head| head.map(|head| head.sequence));
-        let older = usize::from(first > second);
+        let mut older = usize::from(first > second);
+        if let [Some(old), Some(new)] = [heads[older], heads[1 - older]]
+            && old.sequence + 1 == new.sequence
+            && !is_whole(pool, &new)?
+        {
+            older = 1 - older;
+        }
         Ok((Self { older }, heads[1 - older]))
     }
 
-    pub fn write(&mut self, pool: &mut Pool, head: &SealedHead) -> Result<()> {
+    /// For the running transaction. Call `turn` once that has succeeded.
+    pub fn stage(&self, pool: &mut Pool, head: &SealedHead) -> Result<()> {
         let mut block = Block::ZERO;
         block.0[..LEN].copy_from_slice(head);
-        pool.store.write(&[(SLOTS[self.older], &block)])?;
+        pool.stage_at(SLOTS[self.older], &block)
+    }
+
+    pub fn turn(&mut self) {
         self.older = 1 - self.older;
-        Ok(())
+    }
+
+    pub fn write(&mut self, pool: &mut Pool, head: &SealedHead) -> Result<()> {
+        pool.transaction(|pool| self.stage(pool, head)).map(|()| self.turn())
     }
 
     /// After this, no older head is left in the store.

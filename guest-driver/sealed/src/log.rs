@@ -1,11 +1,11 @@
 //! The overlay as it is stored: a chain of blocks, each of which points to the one before.
 
-use crate::Result;
 use crate::cipher::{Pointer, Role};
 use crate::geometry::Geometry;
 use crate::overlay::Change;
 use crate::pool::Pool;
 use crate::store::{BLOCK_LEN, Block};
+use crate::{Error, Result};
 
 /// The previous block and the count of entries take the place of one entry.
 const ENTRY_LEN: usize = 8 + Pointer::LEN;
@@ -29,17 +29,13 @@ impl Log {
     /// Also returns the changes, the oldest first.
     pub fn read(pool: &mut Pool, geometry: Geometry, last: Pointer) -> Result<(Self, Vec<Change>)> {
         let (mut log, mut changes) = (Self { last, ..Self::EMPTY }, Vec::new());
-        let (mut pointer, mut block) = (last, Block::ZERO);
+        let mut pointer = last;
         while !pointer.is_null() {
             pool.claim(Role::Log, &pointer)?;
             pool.retire(&pointer);
-            pool.read(&mut [(Role::Log, pointer, &mut block)])?;
-            let entries = block.0.chunks_exact(ENTRY_LEN).skip(1);
-            for entry in entries.take(number(&block.0[Pointer::LEN..]) as usize).rev() {
-                changes.push(decode(entry, geometry).ok_or_else(|| Role::Log.tampered(&pointer))?);
-            }
-            log.blocks += 1;
-            pointer = Pointer::read(&block.0);
+            let (previous, entries) = read_block(pool, geometry, pointer)?;
+            changes.extend(entries.into_iter().rev());
+            (pointer, log.blocks) = (previous, log.blocks + 1);
         }
         changes.reverse();
         Ok((log, changes))
@@ -49,14 +45,40 @@ impl Log {
         self.blocks + self.unwritten.len().div_ceil(ENTRIES) <= geometry.max_log_blocks()
     }
 
-    pub fn write(&mut self, pool: &mut Pool) -> Result<()> {
+    /// Whether the last block, and all data that it names, have reached the store.
+    pub fn ends_whole(pool: &mut Pool, geometry: Geometry, last: Pointer) -> Result<bool> {
+        let mut check = || {
+            for change in read_block(pool, geometry, last)?.1 {
+                if let Change::Write(index, pointer) = change {
+                    pool.read(&mut [(Role::Data(index), pointer, &mut { Block::ZERO })])?;
+                }
+            }
+            Ok(true)
+        };
+        match check() {
+            Err(Error::Tampered { .. }) => Ok(false),
+            other => other,
+        }
+    }
+
+    pub fn needs_one_block(&self) -> bool {
+        self.unwritten.len() <= ENTRIES
+    }
+
+    /// `stage_more` is given the new last block, and adds to the same write.
+    pub fn write(
+        &mut self,
+        pool: &mut Pool,
+        stage_more: impl FnOnce(&mut Pool, Pointer) -> Result<()>,
+    ) -> Result<()> {
         let written = pool.transaction(|pool| {
             let mut last = self.last;
             let stage = |changes| {
                 last = pool.stage(Role::Log, &encode(&last, changes))?;
                 Ok(last)
             };
-            self.unwritten.chunks(ENTRIES).map(stage).collect::<Result<Vec<_>>>()
+            let written = self.unwritten.chunks(ENTRIES).map(stage).collect::<Result<Vec<_>>>()?;
+            stage_more(pool, last).map(|()| written)
         })?;
         self.unwritten.clear();
         for pointer in written {
@@ -65,6 +87,16 @@ impl Log {
         }
         Ok(())
     }
+}
+
+/// Returns the block before it, and its changes.
+fn read_block(pool: &mut Pool, geometry: Geometry, at: Pointer) -> Result<(Pointer, Vec<Change>)> {
+    let mut block = Block::ZERO;
+    pool.read(&mut [(Role::Log, at, &mut block)])?;
+    let entries = block.0.chunks_exact(ENTRY_LEN).skip(1);
+    let changes = entries.take(number(&block.0[Pointer::LEN..]) as usize);
+    let changes = changes.map(|entry| decode(entry, geometry)).collect::<Option<_>>();
+    Ok((Pointer::read(&block.0), changes.ok_or_else(|| Role::Log.tampered(&at))?))
 }
 
 fn encode(previous: &Pointer, changes: &[Change]) -> Block {

@@ -82,14 +82,19 @@ impl Pool {
 
     /// Seals a copy of the block, to be written by the end of the transaction.
     pub fn stage(&mut self, role: Role, block: &Block) -> Result<Pointer> {
+        let address = self.allocate();
+        self.stage_at(address, block)?;
+        Ok(self.cipher.seal(role, address, &mut self.staging[self.staged.len() - 1].0))
+    }
+
+    /// Likewise, for a block outside the pool that is sealed already.
+    pub fn stage_at(&mut self, address: u64, block: &Block) -> Result<()> {
         if self.staged.len() == self.staging.len() {
             self.write_staged()?;
         }
-        let address = self.allocate();
-        let copy = &mut self.staging[self.staged.len()];
-        *copy = *block;
+        self.staging[self.staged.len()] = *block;
         self.staged.push(address);
-        Ok(self.cipher.seal(role, address, &mut copy.0))
+        Ok(())
     }
 
     fn write_staged(&mut self) -> Result<()> {

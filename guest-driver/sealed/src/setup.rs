@@ -5,6 +5,7 @@ use crate::cipher::{Identity, Role};
 use crate::disk::{Contents, Disk};
 use crate::geometry::{Geometry, MAX_BATCH};
 use crate::head::{Head, Slots};
+use crate::log::Log;
 use crate::pool::Pool;
 use crate::store::{Block, Store};
 use crate::witness::{Refusal, SealedHead, Witness};
@@ -32,11 +33,14 @@ struct Found {
 }
 
 impl Found {
-    fn new(store: Box<dyn Store>, identity: &Identity) -> Result<Self> {
-        let mut pool = Pool::new(store, identity)?;
+    fn new(store: Box<dyn Store>, identity: &Identity, is_local: bool) -> Result<Self> {
+        let (mut pool, geometry) =
+            (Pool::new(store, identity)?, Geometry { blocks: identity.blocks });
         label::check(&mut pool, &identity.id)?;
-        let (slots, stored) = Slots::read(&mut pool)?;
-        Ok(Self { pool, geometry: Geometry { blocks: identity.blocks }, slots, stored })
+        let (slots, stored) = Slots::read(&mut pool, |pool, head| {
+            Ok(!is_local || Log::ends_whole(pool, geometry, head.last_log_block)?)
+        })?;
+        Ok(Self { pool, geometry, slots, stored })
     }
 
     /// Goes by the witness's head, if there is a witness.
@@ -70,7 +74,7 @@ pub fn open(store: Box<dyn Store>, identity: &Identity, mut mode: Mode) -> Resul
         let head = Head::BLANK.seal(&mut pool.cipher);
         return Ok(Disk::new(pool, contents, Anchor::new(mode, Slots::default(), 0, head)));
     }
-    let mut found = Found::new(store, identity)?;
+    let mut found = Found::new(store, identity, matches!(mode, Mode::Local))?;
     let witnessed = match &mut mode {
         Mode::Witnessed(witness) => Some(witness.claim()?),
         _ => None,
@@ -98,7 +102,7 @@ pub fn sequences(
     identity: &Identity,
     witness: Option<&mut dyn Witness>,
 ) -> Result<Sequences> {
-    let Found { mut pool, stored, .. } = Found::new(store, identity)?;
+    let Found { mut pool, stored, .. } = Found::new(store, identity, witness.is_none())?;
     let sealed = witness.map_or(Ok(None), |witness| unless_unknown(witness.read()))?;
     let witnessed = sealed.map(|sealed| Head::open(&mut pool.cipher, sealed)).transpose()?;
     let store = stored.ok_or(Error::NoHead)?.sequence;
@@ -111,7 +115,7 @@ pub fn verify(
     identity: &Identity,
     witness: Option<&mut dyn Witness>,
 ) -> Result<u64> {
-    let mut found = Found::new(store, identity)?;
+    let mut found = Found::new(store, identity, witness.is_none())?;
     let (_, mut contents) = found.recover(witness.map(|witness| witness.read()).transpose()?)?;
     let (mut buffers, mut count) = (vec![Block::ZERO; MAX_BATCH], 0);
     for first in (0..identity.blocks).step_by(MAX_BATCH) {
@@ -133,7 +137,7 @@ pub fn restore(
     witness: &mut dyn Witness,
     accepted: u64,
 ) -> Result<()> {
-    let mut found = Found::new(store, identity)?;
+    let mut found = Found::new(store, identity, false)?;
     let (head, _) = found.recover(None)?;
     if head.sequence != accepted {
         return Err(Error::NotAccepted(head.sequence));

@@ -70,8 +70,7 @@ impl Server {
         fs::remove_file(properties)?;
         outcome.context("cannot start the ublk device")?;
         let mut disk = lock(&server.disk);
-        let mark = disk.mark();
-        let flushed = std::iter::repeat_with(|| disk.flush(mark))
+        let flushed = std::iter::repeat_with(|| disk.close())
             .find(|it| !it.as_ref().is_err_and(Error::is_wait));
         Ok((closer.recv()??, flushed.expect("the attempts have no end")))
     }

@@ -10,7 +10,7 @@ fn a_crash_at_any_step_leaves_a_prefix_with_all_that_was_flushed() {
             let mut rng = fastrand::Rng::with_seed(step as u64);
             host.state().steps_left = step;
             if host.open().and_then(|mut disk| model.work(&mut disk, 120)).is_ok() {
-                assert!(step > 150, "the work took only {step} steps");
+                assert!(step > 120, "the work took only {step} steps");
                 break;
             }
             // Only the guest may have died, with the cache still unflushed. Then recovery crashes too.
