@@ -49,6 +49,30 @@ fn each_thread_has_a_queue_of_a_disk_and_none_is_interrupted() {
 }
 
 #[test]
+fn bursts_of_jumbo_frames_cross_in_pieces_and_a_frame_that_is_too_long_is_refused() {
+    let host = Host::start("--net socket=a.sock --net socket=b.sock");
+    let open = |socket, len| Port::open_queues(&at(&host, socket), 1, len);
+    assert!(matches!(open("a.sock", 16_001), Err(Error::Invalid(_))));
+    let [(_, mut sender), (mut receiver, _)] =
+        ["a.sock", "b.sock"].map(|socket| open(socket, 9018).unwrap().remove(0));
+    let frames = [60, 9018, 1537, 4000, 9019, 60].map(|len| frame(2, 1, len));
+    let mut send = |frames: &[Vec<u8>]| sender.send(frames.iter().map(|it| it.chunks(1000)));
+    assert_eq!(send(&frames).unwrap(), 4);
+    assert!(matches!(send(&frames[4..]), Err(Error::Invalid(_))));
+    for expected in &frames[..4] {
+        assert_eq!(spin(|| receiver.receive().unwrap().lengths().next()), expected.len());
+        let (mut arrival, mut got) =
+            (receiver.receive().unwrap().next().unwrap(), Vec::<u8>::new());
+        while arrival.unread() > 0 {
+            let mut room = [0; 2048];
+            let len = arrival.read(&mut room);
+            got.extend(&room[..len]);
+        }
+        assert!(got == *expected);
+    }
+}
+
+#[test]
 fn requests_finish_by_their_tags_and_bad_ones_never_start() {
     let host = Host::start("--blk socket=disk.sock,path=disk.img,readonly=on");
     let mut disk = Disk::open(&at(&host, "disk.sock"), 1).unwrap().remove(0);

@@ -21,7 +21,8 @@ mod transport;
 pub use disk::{Disk, Finished, Request, SectorCipher};
 pub use error::{Error, Result};
 pub use net::{
-    Association, CryptoThread, Esp, Frame, Host, Link, MAX_FRAME_LEN, Port, Stack, Tcp, Udp,
+    Arrival, Association, Burst, CryptoThread, Esp, Frame, Host, Link, MAX_FRAME_LEN, Port,
+    ReceiveQueue, SendQueue, Stack, Tcp, Udp,
 };
 pub use transport::Address;
 

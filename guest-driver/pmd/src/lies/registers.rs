@@ -7,7 +7,7 @@ use proptest::prelude::*;
 
 use crate::memory::{PIECE_LEN, SharedMemory};
 use crate::transport::pci::{self, Registers};
-use crate::{Disk, Error, Link, Port, Request, Result};
+use crate::{Disk, Error, Link, MAX_FRAME_LEN, Port, Request, Result};
 
 const HEADER: usize = 0;
 const BAR: usize = 256;
@@ -70,8 +70,8 @@ fn use_disk(lies: &[(usize, u8)]) -> Result<()> {
 }
 
 fn use_port(lies: &[(usize, u8)], pairs: u16) -> Result<()> {
-    let device = pci::open(device(1, lies), &Port::wishes(pairs), memory())?;
-    Port::start(device, pairs)?
+    let device = pci::open(device(1, lies), &Port::wishes(pairs, MAX_FRAME_LEN), memory())?;
+    Port::start(device, pairs, MAX_FRAME_LEN)?
         .iter_mut()
         .try_for_each(|port| port.send(&[0; 60]).and(port.flush()))
 }

@@ -147,7 +147,7 @@ proptest! {
     fn a_port_gives_a_frame_or_an_error(format: [bool; 2], claims in claims(), seed: u64) {
         fastrand::seed(seed);
         let liar = Liar::new(format);
-        let (mut port, mut frame) = (Port::start(liar.device(), 1).unwrap().remove(0), [0; MAX_FRAME_LEN]);
+        let (mut port, mut frame) = (Port::start(liar.device(), 1, MAX_FRAME_LEN).unwrap().remove(0), [0; MAX_FRAME_LEN]);
         for claim in claims {
             match fastrand::usize(..3) {
                 2 => liar.scribble(),

@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, compiler_fence};
 
 use vm_memory::MmapRegion;
 
-use super::Buffer;
+use super::{Buffer, CACHE_LINE};
 
 /// # Safety
 ///
@@ -75,13 +76,27 @@ impl Area {
         }
     }
 
+    /// `range` starts on a cache line.
     #[inline]
-    pub(crate) fn prefetch(&self, offset: usize) {
+    pub(crate) fn prefetch(&self, range: Range<usize>) {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: every such CPU has SSE, and a prefetch cannot fault.
-        unsafe {
+        for offset in range.step_by(CACHE_LINE) {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.start.wrapping_add(offset).cast());
+            // SAFETY: every such CPU has SSE, and a prefetch cannot fault.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(self.start.wrapping_add(offset).cast()) }
+        }
+    }
+
+    /// Likewise, but also takes the lines out of the device's cache.
+    #[inline]
+    pub(crate) fn prefetch_for_writing(&self, range: Range<usize>) {
+        #[cfg(target_arch = "x86_64")]
+        for offset in range.step_by(CACHE_LINE) {
+            let line = self.start.wrapping_add(offset);
+            // SAFETY: it cannot fault, and is a no-op where the CPU lacks it.
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            }
         }
     }
 

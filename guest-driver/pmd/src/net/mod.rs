@@ -3,11 +3,13 @@
 mod crypto_thread;
 mod esp;
 mod port;
+mod queues;
 mod stack;
 
 pub use crypto_thread::CryptoThread;
 pub use esp::{Association, Esp};
 pub use port::Port;
+pub use queues::{Arrival, Burst, ReceiveQueue, SendQueue};
 pub use stack::{Host, Stack, Tcp, Udp};
 
 use crate::{Error, Result};

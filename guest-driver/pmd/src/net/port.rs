@@ -6,72 +6,60 @@ use virtio_bindings::virtio_net::{
     VIRTIO_NET_F_MQ,
 };
 
-use super::{BATCH, Frame, Link, MAX_FRAME_LEN, check_len};
-use crate::memory::{Area, Buffer, CACHE_LINE, SharedMemory};
+use super::queues::{RING_SIZE, ReceiveQueue, SendQueue, pieces_a_pair};
+use super::{Frame, Link, MAX_FRAME_LEN, check_len};
+use crate::memory::SharedMemory;
 use crate::transport::{Address, Channel, Device, Wishes, wait};
 use crate::{Error, Result};
 
-const RING_SIZE: u16 = 256;
-const HEADER_LEN: usize = 12;
-/// The header ends the line before. It never changes, so that line stays in both sides' caches.
-const FRAME_START: usize = CACHE_LINE;
-const PIECES_A_PAIR: usize = 28;
+/// Enough for an MTU of 9,000 and more.
+const MAX_JUMBO_LEN: usize = 16_000;
 /// In the configuration space.
 const MAC: u32 = 0;
 const MAX_PAIRS: u32 = 8;
 
 /// One pair of a network device's queues.
 pub struct Port {
-    rx: Side,
-    tx: Side,
-    /// The heads and lengths of frames that are still in their buffers, the oldest last.
-    arrived: Vec<(u16, usize)>,
+    rx: ReceiveQueue,
+    tx: SendQueue,
     mac: Option<[u8; 6]>,
-}
-
-struct Side {
-    channel: Channel,
-    /// By head.
-    buffers: Vec<Area>,
-}
-
-impl Side {
-    fn new(channel: Channel, memory: &SharedMemory) -> Result<Self> {
-        let buffers =
-            (0..channel.ring.parts().size).map(|_| memory.take(FRAME_START + MAX_FRAME_LEN));
-        Ok(Self { buffers: buffers.collect::<Result<_>>()?, channel })
-    }
-
-    #[inline]
-    fn next_buffer(&self) -> Option<&Area> {
-        self.channel.ring.next_head().map(|head| &self.buffers[usize::from(head)])
-    }
-}
-
-/// A header and `len` bytes of frame.
-#[inline]
-fn packet(area: &Area, len: usize) -> Buffer {
-    let address = area.buffer().address + (FRAME_START - HEADER_LEN) as u64;
-    Buffer { address, len: (HEADER_LEN + len) as u32 }
 }
 
 impl Port {
     /// Opens a device with so many queue pairs. It spreads flows over them, so serve them all.
     pub fn open(address: &Address, pairs: u16) -> Result<Vec<Self>> {
-        Self::start(Device::open(address, &Self::wishes(pairs))?, pairs)
+        let device = Device::open(address, &Self::wishes(pairs, MAX_FRAME_LEN))?;
+        Self::start(device, pairs, MAX_FRAME_LEN)
     }
 
-    pub(crate) fn wishes(pairs: u16) -> Wishes {
+    /// Like [`open`](Self::open), for bursts and jumbo frames. Each queue may go to a thread of its own.
+    ///
+    /// `max_frame_len` is from [`MAX_FRAME_LEN`] to 16,000. Each pair takes 512 buffers of that
+    /// length from shared memory.
+    pub fn open_queues(
+        address: &Address,
+        pairs: u16,
+        max_frame_len: usize,
+    ) -> Result<Vec<(ReceiveQueue, SendQueue)>> {
+        if !(MAX_FRAME_LEN..=MAX_JUMBO_LEN).contains(&max_frame_len) {
+            return Err(Error::Invalid("the longest frame must have from 1536 to 16000 bytes"));
+        }
+        let device = Device::open(address, &Self::wishes(pairs, max_frame_len))?;
+        let ports = Self::start(device, pairs, max_frame_len)?;
+        Ok(ports.into_iter().map(|port| (port.rx, port.tx)).collect())
+    }
+
+    pub(crate) fn wishes(pairs: u16, max_frame_len: usize) -> Wishes {
         Wishes {
             kind: VIRTIO_ID_NET,
             required: if pairs > 1 { 1 << VIRTIO_NET_F_MQ | 1 << VIRTIO_NET_F_CTRL_VQ } else { 0 },
             optional: 1 << VIRTIO_NET_F_MAC,
             queue_sets: pairs,
-            pieces_a_set: PIECES_A_PAIR,
+            pieces_a_set: pieces_a_pair(max_frame_len),
         }
     }
 
-    pub(crate) fn start(mut device: Device, pairs: u16) -> Result<Vec<Self>> {
+    pub(crate) fn start(mut device: Device, pairs: u16, max_frame_len: usize) -> Result<Vec<Self>> {
         let mut mac = device.has(VIRTIO_NET_F_MAC).then_some([0; 6]);
         for (offset, byte) in (MAC..).zip(mac.iter_mut().flatten()) {
             [*byte] = device.config(offset)?.unwrap_or_default();
@@ -93,41 +81,15 @@ impl Port {
                 enable_pairs(rx, &memory, pairs)?;
                 break;
             };
-            let (rx, tx) = (Side::new(rx, &memory)?, Side::new(tx, &memory)?);
-            ports.push(Self { rx, tx, arrived: Vec::with_capacity(BATCH), mac });
+            let rx = ReceiveQueue::new(rx, &memory, max_frame_len)?;
+            ports.push(Self { rx, tx: SendQueue::new(tx, &memory, max_frame_len)?, mac });
         }
-        ports.iter_mut().try_for_each(Self::post_buffers).map(|()| ports)
+        Ok(ports)
     }
 
     /// The address that the VMM gives the device. There is none over vhost-user.
     pub fn mac(&self) -> Option<[u8; 6]> {
         self.mac
-    }
-
-    /// Only while nothing has `arrived`, since those buffers count as free.
-    #[inline]
-    fn post_buffers(&mut self) -> Result<()> {
-        while let Some(room) = self.rx.next_buffer().map(|area| packet(area, MAX_FRAME_LEN)) {
-            self.rx.channel.ring.add(&[], &[room])?;
-        }
-        self.rx.channel.notify()
-    }
-
-    fn take_batch(&mut self) -> Result<()> {
-        if self.rx.channel.ring.free_descriptors() >= self.rx.channel.ring.parts().size.div_ceil(8)
-        {
-            self.post_buffers()?;
-        }
-        while self.arrived.len() < BATCH
-            && let Some(done) = self.rx.channel.ring.pop()?
-        {
-            let len = (done.written as usize).checked_sub(HEADER_LEN);
-            let len = len.ok_or_else(|| Error::Lie("sent a frame without its header".into()))?;
-            self.rx.buffers[usize::from(done.head)].prefetch(FRAME_START);
-            self.arrived.push((done.head, len));
-        }
-        self.arrived.reverse();
-        Ok(())
     }
 }
 
@@ -138,37 +100,23 @@ impl Link for Port {
 
     #[inline]
     fn can_send(&mut self) -> Result<bool> {
-        let ring = &mut self.tx.channel.ring;
-        if ring.free_descriptors() == 0 {
-            while ring.pop()?.is_some() {}
-        }
-        Ok(ring.free_descriptors() > 0)
+        self.tx.has_room()
     }
 
     #[inline]
     fn send(&mut self, frame: &[u8]) -> Result<bool> {
         check_len(frame)?;
-        self.can_send()?;
-        let Some(area) = self.tx.next_buffer() else { return Ok(false) };
-        area.write(FRAME_START, frame);
-        let packet = packet(area, frame.len());
-        self.tx.channel.ring.add(&[packet], &[]).map(|_| true)
+        self.tx.add([frame])
     }
 
     #[inline]
     fn flush(&mut self) -> Result<()> {
-        self.tx.channel.notify()
+        self.tx.flush()
     }
 
     #[inline]
     fn receive(&mut self, frame: &mut Frame) -> Result<Option<usize>> {
-        if self.arrived.is_empty() {
-            self.take_batch().inspect_err(|_| self.arrived.reverse())?;
-        }
-        Ok(self.arrived.pop().map(|(head, len)| {
-            self.rx.buffers[usize::from(head)].read(FRAME_START, &mut frame[..len]);
-            len
-        }))
+        Ok(self.rx.receive()?.next().map(|mut arrival| arrival.read(frame)))
     }
 }
 
