@@ -152,7 +152,13 @@ fn add_ports(cases: &mut Vec<Case>) {
     cases.push(Set::Further.case("merging: request and response", ports::round_trips));
     cases.extend([(64, 1), (64, 256), (1400, 256)].map(|(len, count)| {
         let name = format!("library: UDP echo, {len} B, {count} under way");
-        Set::Further.case(name, move |bench| ports::udp_echo(bench, len, count))
+        Set::Further
+            .case(name, move |bench| ports::udp_echo(bench, ports::Subject::Library, len, count))
+    }));
+    cases.extend([64, 1400].map(|len| {
+        let name = format!("DPDK driver: UDP echo, {len} B");
+        Set::Further
+            .case(name, move |bench| ports::udp_echo(bench, ports::Subject::Driver, len, 256))
     }));
 }
 

@@ -7,6 +7,6 @@ set -euo pipefail
 scripts=$(dirname "$0")
 patched=$("$scripts/../guest-driver/linux/build.sh" "$2")
 modular=$("$scripts/../guest-driver/linux/build.sh" modules)
-"$scripts/build-guest.sh" "$1" "${@:3}" ethtool integritysetup ip wg "${modular%/*}"/modules/*
+"$scripts/build-guest.sh" "$1" "${@:3}" dmsetup ethtool integritysetup ip nft wg "${modular%/*}"/modules/*
 cp "$patched" "$1/patched"
 cp "$modular" "$1/modular"

@@ -14,7 +14,11 @@ modprobe -a virtio_blk virtio_net 2>/dev/null
 # There is no udev for cryptsetup to wait for.
 export DM_DISABLE_UDEV=1
 
-if [ -d /system ]; then
+if [ -n "${system:-}" ]; then
+    mkdir /new
+    mount "$system" /new
+    exec switch_root /new /lib/systemd/systemd --unit=multi-user.target
+elif [ -d /system ]; then
     modprobe -a tun loop veth ublk_drv
     # As udev would.
     chmod 666 /dev/net/tun

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that are missing for a job, and says which.
-# Usage: install-packages.sh build|guest|peers|firmware|kernel|series-guest|servers|operator|deb|manual|lint|fuzz...
+# Usage: install-packages.sh build|guest|peers|firmware|kernel|kernel-deb|dpdk|series-guest|servers|operator|deb|manual|lint|fuzz...
 set -euo pipefail
 
 die() {
@@ -51,7 +51,9 @@ for job in "$@"; do
         ;;
     firmware) wanted+=(mtools ovmf syslinux systemd-boot-efi) ;;
     kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
-    series-guest) wanted+=(wireguard-tools) ;;
+    kernel-deb) wanted+=(debhelper kmod) ;;
+    dpdk) wanted+=(gcc libdpdk-dev make pkgconf xz-utils) ;;
+    series-guest) wanted+=(curl dmsetup nftables wireguard-tools) ;;
     servers) wanted+=(openssl redis-tools) ;;
     lint) wanted+=(g++ shellcheck) ;;
     operator)

@@ -10,7 +10,7 @@ records=${XDG_CACHE_HOME:-$HOME/.cache}/gangway/passed
 # What a suite cannot read is listed, so that a new file counts until someone decides otherwise.
 case $suite in
 test-package) unread=(benches examples fuzz/src fuzz/tests guest-driver/linux) ;;
-test-guest) unread=(benches examples fuzz/src fuzz/tests packaging docs README.md) ;;
+test-guest) unread=(benches examples fuzz/src fuzz/tests README.md) ;;
 *)
     echo "slow-suite: unknown suite '$suite'" >&2
     exit 1
@@ -22,6 +22,7 @@ inputs() {
         rustc --version
         qemu-system-x86_64 --version
         uname -r
+        echo "${LINUX_TREE:-}"
         sha256sum target/guest/vmlinuz
         # Executable bits count too. A file that was deleted but is still tracked shows as an error.
         git ls-files -z --cached --others --exclude-standard -- "${unread[@]/#/:!}" | sort -z |

@@ -7,7 +7,10 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 use std::thread::sleep;
 
-use gangway_pmd::{Address, Association, Esp, Host, Link, MAX_FRAME_LEN, Port, Stack};
+use gangway_pmd::{
+    Address, Association, Esp, Host, Link, MAX_FRAME_LEN, Port, ReceiveQueue, SendQueue, Stack,
+};
+use gangway_rig::{Pages, VirtioUser, testpmd};
 
 use super::{PACKED, PACKED_IN_ORDER, SETTLE, SPLIT_IN_ORDER, million_a_second, start_client};
 use crate::Bench;
@@ -19,9 +22,17 @@ use crate::rounds::Contender;
 const HEADERS_LEN: usize = 42;
 const BURST: usize = 32;
 const HONEST: &str = "the daemon is honest";
+const SOCKETS: [&str; 2] = ["a.sock", "b.sock"];
+
+#[derive(Clone, Copy)]
+pub enum Subject {
+    Library,
+    /// testpmd on our driver.
+    Driver,
+}
 
 /// `under_way` is 1, or a multiple of two bursts.
-pub fn udp_echo(bench: &Bench, frame_len: usize, under_way: usize) -> Vec<Table> {
+pub fn udp_echo(bench: &Bench, subject: Subject, frame_len: usize, under_way: usize) -> Vec<Table> {
     let _pages = HugePages::reserve();
     let contender = |name: String, client: Box<dyn Fn(&Path) -> f64>| {
         Contender::new(name, move || {
@@ -38,30 +49,42 @@ pub fn udp_echo(bench: &Bench, frame_len: usize, under_way: usize) -> Vec<Table>
             Box::new(move |directory| client(open(directory), frame_len, under_way) / 1e6),
         )
     };
+    let echo = move |mut client: VirtioUser| {
+        sleep(SETTLE);
+        client.echo(under_way);
+        million_a_second(|| client.received())
+    };
     let dpdk = |ring: &'static str| {
         let client = move |directory: &Path| {
-            let mut client =
-                start_client(bench, directory, &["a.sock", "b.sock"], frame_len, ring, "loop");
-            sleep(SETTLE);
-            client.echo(under_way);
-            million_a_second(|| client.received())
+            echo(start_client(bench, directory, &SOCKETS, frame_len, ring, "loop"))
         };
         contender(format!("DPDK, {ring}"), Box::new(client))
     };
-    let contenders = [
+    let driver = move |directory: &Path| {
+        let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Huge);
+        let arguments = format!("--txpkts={frame_len} --port-topology=loop");
+        echo(VirtioUser::start_on_our_driver(testpmd, directory, &SOCKETS, &arguments))
+    };
+    let mut contenders = vec![match subject {
+        Subject::Driver => contender("DPDK, our driver".into(), Box::new(driver)),
+        Subject::Library => contender(
+            "library, bursts".into(),
+            Box::new(move |directory| bursts(directory, frame_len, under_way) / 1e6),
+        ),
+    }];
+    contenders.extend([SPLIT_IN_ORDER, PACKED, PACKED_IN_ORDER].map(dpdk));
+    let layers = [
         ours("library, frames", frames),
-        dpdk(SPLIT_IN_ORDER),
-        dpdk(PACKED),
-        dpdk(PACKED_IN_ORDER),
         ours("library, frames in ESP", |ports, len, count| frames(protect(ports), len, count)),
         ours("library, sockets", sockets),
         ours("library, sockets in ESP", |ports, len, count| sockets(protect(ports), len, count)),
     ];
+    contenders.extend(layers.into_iter().filter(|_| matches!(subject, Subject::Library)));
     bench.compare(&[if under_way == 1 { "µs a round trip" } else { "Mpps" }], &contenders)
 }
 
 fn open(directory: &Path) -> [Port; 2] {
-    ["a.sock", "b.sock"].map(|socket| {
+    SOCKETS.map(|socket| {
         Port::open(&Address::Socket(directory.join(socket)), 1).expect(HONEST).remove(0)
     })
 }
@@ -81,17 +104,51 @@ fn protect(ports: [Port; 2]) -> [Esp<Port>; 2] {
     ends
 }
 
+fn datagram(side: usize, frame_len: usize) -> Vec<u8> {
+    let (from, to, mut frame) = (host(side), host(1 - side), Vec::new());
+    let headers = etherparse::PacketBuilder::ethernet2(from.mac, to.mac).ipv4(
+        from.address.octets(),
+        to.address.octets(),
+        64,
+    );
+    headers.udp(7, 7).write(&mut frame, &vec![0; frame_len - HEADERS_LEN]).expect("it fits");
+    frame
+}
+
 /// What testpmd's `5tswap` does.
+#[inline]
+fn turn_round(frame: &mut [u8]) {
+    for (start, width) in [(0, 6), (26, 4), (34, 2)] {
+        let (first, second) = frame[start..].split_at_mut(width);
+        first.swap_with_slice(&mut second[..width]);
+    }
+}
+
+fn bursts(directory: &Path, frame_len: usize, under_way: usize) -> f64 {
+    let mut pairs = SOCKETS.map(|socket| {
+        let address = Address::Socket(directory.join(socket));
+        Port::open_queues(&address, 1, MAX_FRAME_LEN).expect(HONEST).remove(0)
+    });
+    for side in (0..under_way).map(|number| number % 2) {
+        assert_eq!(pairs[side].1.send([[&datagram(side, frame_len)[..]]]).expect(HONEST), 1);
+    }
+    let mut frames = [([0; MAX_FRAME_LEN], 0); BURST];
+    rate(|| {
+        let echo = |(rx, tx): &mut (ReceiveQueue, SendQueue)| {
+            let mut count = 0;
+            for ((frame, len), mut arrival) in frames.iter_mut().zip(rx.receive().expect(HONEST)) {
+                (*len, count) = (arrival.read(frame), count + 1);
+                turn_round(frame);
+            }
+            tx.send(frames[..count].iter().map(|(frame, len)| [&frame[..*len]])).expect(HONEST)
+        };
+        pairs.iter_mut().map(echo).sum()
+    })
+}
+
 fn frames(mut links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 {
     for side in (0..under_way).map(|number| number % 2) {
-        let (from, to, mut frame) = (host(side), host(1 - side), Vec::new());
-        let headers = etherparse::PacketBuilder::ethernet2(from.mac, to.mac).ipv4(
-            from.address.octets(),
-            to.address.octets(),
-            64,
-        );
-        headers.udp(7, 7).write(&mut frame, &vec![0; frame_len - HEADERS_LEN]).expect("it fits");
-        assert!(links[side].send(&frame).expect(HONEST));
+        assert!(links[side].send(&datagram(side, frame_len)).expect(HONEST));
     }
     let mut frame = [0; MAX_FRAME_LEN];
     rate(|| {
@@ -99,10 +156,7 @@ fn frames(mut links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 
         for link in &mut links {
             for _ in 0..BURST {
                 let Some(len) = link.receive(&mut frame).expect(HONEST) else { break };
-                for (start, width) in [(0, 6), (26, 4), (34, 2)] {
-                    let (first, second) = frame[start..].split_at_mut(width);
-                    first.swap_with_slice(&mut second[..width]);
-                }
+                turn_round(&mut frame);
                 count += usize::from(link.send(&frame[..len]).expect(HONEST));
             }
             link.flush().expect(HONEST);

@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gangway_rig::{Pages, Process, VirtioUser, testpmd, wait_until};
-pub use library::udp_echo;
+pub use library::{Subject, udp_echo};
 pub use merging::{many_flows, round_trips};
 
 use crate::Bench;

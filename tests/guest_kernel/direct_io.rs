@@ -11,10 +11,10 @@ use crate::support::meanwhile;
 
 const NOIOMMU: &str = "echo 1 >/sys/module/vfio/parameters/enable_unsafe_noiommu_mode";
 const DISK: &str = "0000:00:01.0";
-const PORT: &str = "0000:00:02.0";
+pub const PORT: &str = "0000:00:02.0";
 const VOLUME_LEN: usize = 8 * MIB;
 
-fn bind(lab: &mut Lab, device: &str, driver: &str) {
+pub fn bind(lab: &mut Lab, device: &str, driver: &str) {
     lab.run(&format!(
         "{NOIOMMU}; cd /sys/bus/pci; echo {driver} >devices/{device}/driver_override; \
          echo {device} >devices/{device}/driver/unbind; echo {device} >drivers_probe"

@@ -49,7 +49,7 @@ pub fn assert_bounced(lab: &mut Lab, case: &str) {
 #[ignore = "make test-guest"]
 fn xts_is_not_bounced() {
     let mut lab = Lab::start(GuestConfig { cpu: AVX_CPU, ..WITH_POOL });
-    assert_eq!(lab.driver("xts(aes)"), "xts-aes-aesni-avx");
+    assert_eq!(lab.driver("xts(aes)"), "xts-aes-aesni-avx-once");
     for flags in ["--sector-size 512", "--sector-size 4096 --key-size 256"] {
         format(&mut lab.guest, "/dev/vda", flags);
         assert_zero_copy(&mut lab, flags);
@@ -106,9 +106,10 @@ fn xts_drivers_that_are_not_allowed_get_no_shared_page() {
 /// A second control for the scan, and the reason why the series clears bounce buffers.
 #[test]
 #[ignore = "make test-guest"]
-fn a_bounced_read_shows_the_buffers_old_contents_only_without_a_pool() {
-    for (config, leaks) in [(WITHOUT_POOL, true), (WITH_POOL, false)] {
-        let mut lab = Lab::start(GuestConfig { cpu: AESNI_CPU, ..config });
+fn a_bounced_read_shows_the_buffers_old_contents_only_if_no_pool_was_asked_for() {
+    // A TDX host can make the pool fail, as too large a size does.
+    for (parameters, leaks) in [("", true), ("shpool=32M", false), ("shpool=1T", false)] {
+        let mut lab = Lab::start(GuestConfig { cpu: AESNI_CPU, parameters, ..WITH_POOL });
         format(&mut lab.guest, "/dev/vda", "");
         lab.run(WRITE);
         // dd's buffer holds plaintext when a read fails, and so nothing overwrites the bounced copy.
@@ -117,7 +118,7 @@ fn a_bounced_read_shows_the_buffers_old_contents_only_without_a_pool() {
         let leak = lab.find_leak(|lab| {
             lab.run("! dd if=/dev/mapper/secret of=/dev/null bs=1M iflag=direct");
         });
-        assert_eq!(leak.is_some(), leaks);
+        assert_eq!(leak.is_some(), leaks, "{parameters}");
     }
 }
 

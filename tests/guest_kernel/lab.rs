@@ -21,6 +21,8 @@ pub const WITH_POOL: GuestConfig = GuestConfig {
     ..GuestConfig::BARE
 };
 pub const WITHOUT_POOL: GuestConfig = GuestConfig { parameters: "", ..WITH_POOL };
+/// Properties of a network device.
+pub const FIT_FOR_XDP: &str = ",guest_csum=off,guest_tso4=off,guest_tso6=off,guest_ecn=off";
 
 // The CPU decides which cipher drivers the guest has.
 pub const AVX_CPU: &str = "SandyBridge";

@@ -2,7 +2,11 @@
 
 mod direct_io;
 mod disks;
+mod doctor;
+mod dpdk;
+mod dpdk_offloads;
 mod lab;
+mod packages;
 mod pool;
 mod receive;
 mod tampering;

@@ -23,6 +23,7 @@ fn a_size_that_cannot_be_had_is_reported_and_the_guest_goes_on() {
     for (parameters, complaint) in [
         ("shpool=1T shpool.rx=1", "shpool: cannot reserve"),
         ("shpool=32Q shpool.rx=1", "Malformed early option 'shpool'"),
+        ("shpool=32M elfcorehdr=0xa0000", "shpool: not for kdump kernels"),
     ] {
         let mut lab = Lab::start(GuestConfig { parameters, ..WITH_POOL });
         assert!(lab.run("dmesg | grep shpool").contains(complaint));

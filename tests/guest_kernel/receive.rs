@@ -87,7 +87,7 @@ fn a_pipe_gets_a_copy() {
 #[ignore = "make test-guest"]
 fn xdp_turns_shared_buffers_off_until_it_is_gone() {
     // XDP refuses a device that has these.
-    let net_properties = ",guest_csum=off,guest_tso4=off,guest_tso6=off,guest_ecn=off";
+    let net_properties = FIT_FOR_XDP;
     let (mut lab, len) = (Lab::start(GuestConfig { net_properties, ..WITH_POOL }), 2 * MIB);
     lab.run("probe xdp $(cat /sys/class/net/eth0/ifindex) >/tmp/xdp &");
     lab.run("until test -s /tmp/xdp; do sleep 0.1; done");

@@ -175,6 +175,37 @@ fn connections_within_the_guest_take_no_shared_page() {
 
 #[test]
 #[ignore = "make test-guest"]
+fn a_connection_that_netfilter_turns_to_a_sidecar_takes_no_shared_page() {
+    let mut lab = Lab::start(WITH_POOL);
+    lab.run(
+        "ip link set lo up; nft 'add table ip nat; add chain ip nat out { type nat hook output priority 0; }; \
+         add rule ip nat out tcp dport 443 redirect to :7000'",
+    );
+    let cost = lab.measure_secret(|lab| {
+        let rest = format!("{LEN} --tls Tls13Aes128");
+        let both = format!(
+            "probe send {HOST_V4}:443 {rest} & probe receive 127.0.0.1:7000 {rest} --listen; wait"
+        );
+        assert_eq!(lab.run(&both), "Intact");
+    });
+    assert_eq!(cost.tls, 0);
+}
+
+#[test]
+#[ignore = "make test-guest"]
+fn a_record_that_failed_in_the_pool_is_the_sockets_last() {
+    let mut lab = Lab::start(WITH_POOL);
+    // The second cipher never meets the pool, and goes on as in a stock kernel.
+    for (suite, goes_on) in [(Tls13Aes128, false), (Tls13Chacha, true)] {
+        let (address, server) = serve_once(HOST_V4, move |stream| accept(stream, suite));
+        let sends = lab.run(&format!("probe retry {address} --tls {suite:?}"));
+        assert_eq!(sends, format!("[false, {goes_on}]"), "{suite:?}");
+        server.join().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "make test-guest"]
 fn the_scan_finds_plaintext_where_there_is_some() {
     let mut lab = Lab::start(WITH_POOL);
     let bounced = lab.find_leak(|lab| {

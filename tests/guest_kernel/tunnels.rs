@@ -201,3 +201,10 @@ fn ktls_leaks_nothing_with_or_without_gro_and_behind_a_veth() {
         }
     }
 }
+
+#[test]
+#[ignore = "make test-guest"]
+fn records_that_tcp_md5_signs_stay_out_of_the_pool() {
+    let [_, sent] = Pair::start().exchange(OUTSIDE, PEER, "--tls Tls13Aes128 --md5");
+    assert!(sent.tls == 0 && sent.bounced >= LEN, "{sent:?}");
+}

@@ -10,8 +10,7 @@ fn built(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(name)
 }
 
-/// The guest's package database is empty, so it cannot know that the dependencies are there.
-const INSTALL: &str = "dpkg --force-depends --install /root/gangway.deb";
+const INSTALL: &str = "dpkg --install /root/gangway.deb";
 
 #[test]
 #[ignore = "needs the package: `make test-package`"]

@@ -2,12 +2,13 @@
 
 mod coalesce;
 mod disk;
+mod doctor;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Opens sealed disks, and sets a gangway port's rules, from inside a guest.
+/// Opens sealed disks, checks zero-copy, and sets a gangway port's rules, from inside a guest.
 #[derive(Parser)]
 #[command(name = "gangway-guest", version)]
 enum Command {
@@ -16,12 +17,15 @@ enum Command {
     /// Encrypted disks that the host cannot change or roll back unnoticed
     #[command(subcommand)]
     Disk(disk::Command),
+    /// Say for each disk and interface whether zero-copy is at work, and if not, why
+    Doctor,
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Coalesce(arguments) => coalesce::run(&arguments),
         Command::Disk(command) => disk::run(command),
+        Command::Doctor => doctor::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,4 +1,4 @@
-//! The kernel interfaces that rustix lacks: kTLS, upper-layer protocols and XDP.
+//! The kernel interfaces that rustix lacks: kTLS, TCP-MD5, upper-layer protocols and XDP.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use anyhow::{Result, bail};
 use rustls::{Connection, ConnectionTrafficSecrets, ProtocolVersion};
 
-fn set_option(stream: &TcpStream, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
+fn set_option(stream: &impl AsRawFd, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
     let (pointer, len) = (value.as_ptr().cast(), value.len() as libc::socklen_t);
     // SAFETY: the kernel only reads the slice.
     match unsafe { libc::setsockopt(stream.as_raw_fd(), level, name, pointer, len) } {
@@ -19,6 +19,16 @@ fn set_option(stream: &TcpStream, level: i32, name: i32, value: &[u8]) -> io::Re
 
 pub fn set_upper_layer(stream: &TcpStream, protocol: &str) -> io::Result<()> {
     set_option(stream, libc::SOL_TCP, libc::TCP_ULP, protocol.as_bytes())
+}
+
+/// For every IPv4 peer.
+pub fn sign_with_md5(socket: &impl AsRawFd) -> io::Result<()> {
+    // A struct tcp_md5sig, whose key is one zero and whose prefix is empty.
+    let mut key = [0; 216];
+    key[..2].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
+    key[128] = 1;
+    key[130..132].copy_from_slice(&1_u16.to_ne_bytes());
+    set_option(socket, libc::SOL_TCP, libc::TCP_MD5SIG_EXT, &key)
 }
 
 /// Gives the kernel the keys for both directions.

@@ -14,6 +14,7 @@ use anyhow::Result;
 use clap::{Args, Parser};
 use gangway_pmd::Address;
 use gangway_probe::{Suite, handshake, judge, payload};
+use rustix::net::{AddressFamily, SocketType};
 use rustls::Side;
 use transfer::{Spliced, Via, send_payload};
 
@@ -50,6 +51,8 @@ enum Job {
         #[arg(long)]
         timeout: Option<u64>,
     },
+    /// Has kTLS fail a record, clears the error, and prints what came of trying again.
+    Retry(End),
     /// Sends until the peer hangs up.
     Flood(End),
     /// Reads until the peer has finished.
@@ -80,12 +83,22 @@ struct End {
     listen: bool,
     #[arg(long)]
     tls: Option<Suite>,
+    /// Sign with TCP-MD5.
+    #[arg(long)]
+    md5: bool,
 }
 
 impl End {
     fn open(&self) -> Result<TcpStream> {
         let (stream, side) = if self.listen {
-            (TcpListener::bind(self.address)?.accept()?.0, Side::Server)
+            let listener = TcpListener::bind(self.address)?;
+            self.md5.then(|| kernel::sign_with_md5(&listener)).transpose()?;
+            (listener.accept()?.0, Side::Server)
+        } else if self.md5 {
+            let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None)?;
+            kernel::sign_with_md5(&socket)?;
+            rustix::net::connect(&socket, &self.address)?;
+            (socket.into(), Side::Client)
         } else {
             (connect(self.address)?, Side::Client)
         };
@@ -140,6 +153,15 @@ fn main() -> Result<()> {
             println!("{verdict:?}");
         }
         Job::Answer { address } => answer(address)?,
+        Job::Retry(end) => {
+            const FAULT: &str = "/sys/module/cvmsim/parameters/fail_tls";
+            let mut stream = end.open()?;
+            std::fs::write(FAULT, "1")?;
+            let first = stream.write(&payload(1000));
+            std::fs::write(FAULT, "0")?;
+            stream.take_error()?;
+            println!("{:?}", [first.is_ok(), stream.write(&payload(1000)).is_ok()]);
+        }
         Job::Flood(end) => {
             let (mut stream, block) = (end.open()?, payload(BLOCK_LEN));
             while stream.write_all(&block).is_ok() {}

@@ -31,7 +31,7 @@ pub use process::{PATIENCE, Process, command, run, wait_until};
 pub use qemu::{GuestConfig, Image, Sharing, accelerator};
 pub use stock::serve_stock_disk;
 pub use stores::{Frozen, LoopDevice, Mount};
-pub use testpmd::{Pages, VirtioUser, testpmd};
+pub use testpmd::{Pages, VirtioUser, testpmd, use_our_driver};
 
 /// The same bytes for the same seed.
 pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {

@@ -31,6 +31,8 @@ pub enum Image {
     Patched,
     /// Patched, with virtio_net, tls and dm-crypt as modules.
     Modular,
+    /// Patched, with DPDK and our driver for it.
+    Dpdk,
     /// Patched, with nginx and Redis.
     Servers,
     /// The same, but with the stock AES-GCM code, which reads shared memory twice.
@@ -45,6 +47,7 @@ impl Image {
             Self::StockWithTools => ("guest/series", "vmlinuz"),
             Self::Patched => ("guest/series", "patched"),
             Self::Modular => ("guest/series", "modular"),
+            Self::Dpdk => ("guest/dpdk", "../series/patched"),
             Self::Servers => ("guest/servers", "patched"),
             Self::ServersWithTwoReads => ("guest/servers", "two-reads"),
         };
@@ -82,6 +85,8 @@ pub struct GuestConfig<'a> {
     pub cpu: &'a str,
     pub memory: &'a str,
     pub image: Image,
+    /// In place of the image's kernel and initramfs.
+    pub kernel: Option<&'a Path>,
     /// In place of the image's own.
     pub initramfs: Option<&'a Path>,
     /// Further parameters for the kernel.
@@ -102,6 +107,7 @@ impl GuestConfig<'_> {
         cpu: "max",
         memory: "768M",
         image: Image::Stock,
+        kernel: None,
         initramfs: None,
         parameters: "",
         sharing: Sharing::Bounced,
@@ -146,11 +152,11 @@ pub(crate) fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &st
     qemu.args(devices(directory, config));
     if config.firmware.is_none() {
         let [kernel, initramfs] = config.image.kernel_and_initramfs();
-        qemu.arg("-kernel")
-            .arg(kernel)
-            .arg("-initrd")
-            .arg(config.initramfs.unwrap_or(&initramfs))
-            .arg("-append");
+        qemu.arg("-kernel").arg(config.kernel.unwrap_or(&kernel));
+        if config.kernel.is_none() {
+            qemu.arg("-initrd").arg(config.initramfs.unwrap_or(&initramfs));
+        }
+        qemu.arg("-append");
         qemu.arg(format!("{PARAMETERS} {memory_parameters} {}", config.parameters));
     }
     Process::spawn(qemu, directory, &format!("guest-{}", config.number))

@@ -30,6 +30,13 @@ pub fn testpmd(_: &Network, directory: &Path, cpu: usize, pages: Pages) -> Comma
     testpmd
 }
 
+/// Loads the driver that `make dpdk-driver` builds.
+pub fn use_our_driver(testpmd: &mut Command) -> &mut Command {
+    // By name, since DPDK refuses a path below a directory that all may write, such as /tmp.
+    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target");
+    testpmd.env("LD_LIBRARY_PATH", directory).args(["-d", "librte_net_gangway.so"])
+}
+
 /// One or two virtio-user ports. Whatever arrives on one is sent from the other.
 pub struct VirtioUser(Process);
 
@@ -47,6 +54,26 @@ impl VirtioUser {
                 "--vdev=net_virtio_user{port},path={socket},mac=02:00:00:00:01:0{port},{options}"
             ));
         }
+        Self::launch(testpmd, directory, sockets.len(), arguments)
+    }
+
+    /// The same on our driver, in virtio-user's place.
+    pub fn start_on_our_driver(
+        mut testpmd: Command,
+        directory: &Path,
+        sockets: &[&str],
+        arguments: &str,
+    ) -> Self {
+        use_our_driver(&mut testpmd);
+        for (port, socket) in sockets.iter().enumerate() {
+            testpmd.arg(format!(
+                "--vdev=net_gangway{port},device={socket},mac=02:00:00:00:01:0{port}"
+            ));
+        }
+        Self::launch(testpmd, directory, sockets.len(), arguments)
+    }
+
+    fn launch(mut testpmd: Command, directory: &Path, wanted: usize, arguments: &str) -> Self {
         let peers = "--eth-peer=0,02:00:00:00:01:01 --eth-peer=1,02:00:00:00:01:00";
         testpmd.args(
             format!("-- -i --total-num-mbufs=8192 --no-flush-rx {peers} {arguments}")
@@ -55,7 +82,7 @@ impl VirtioUser {
         let mut process = Process::spawn(testpmd, directory, "virtio-user");
         let banner = process.hear_until("Done");
         let ports = banner.iter().filter(|line| line.contains(": 02:00:00:00:01:0")).count();
-        assert_eq!(ports, sockets.len(), "a port did not connect:\n{}", banner.join("\n"));
+        assert_eq!(ports, wanted, "a port did not connect:\n{}", banner.join("\n"));
         Self(process)
     }
 
