@@ -6,6 +6,8 @@ use crate::qemu::launch;
 use crate::{GuestConfig, Process, accelerator};
 
 pub(crate) const DONE: &str = "@done ";
+/// On a busy host, QEMU 10's emulator now and then aborts here while a guest with two CPUs boots.
+const EMULATOR_RACE: &str = "iotlb_to_section";
 const HISTOGRAM: &str = "/sys/kernel/tracing/events/swiotlb/swiotlb_bounced";
 
 pub struct Guest {
@@ -17,7 +19,15 @@ pub struct Guest {
 impl Guest {
     pub fn boot(directory: &Path, config: GuestConfig<'_>) -> Self {
         let mut guest = Self::launch(directory, config);
-        guest.finish_boot();
+        if let Err(heard) = guest.qemu.try_to_hear(DONE) {
+            assert!(guest.qemu.log().contains(EMULATOR_RACE), "the guest did not boot: {heard:?}");
+            eprintln!(
+                "QEMU has failed its own assertion in {EMULATOR_RACE}, so the guest boots again"
+            );
+            guest = Self::launch(directory, config);
+            guest.qemu.hear_until(DONE);
+        }
+        guest.set_up_network();
         guest
     }
 
@@ -43,6 +53,10 @@ impl Guest {
 
     pub fn finish_boot(&mut self) {
         self.qemu.hear_until(DONE);
+        self.set_up_network();
+    }
+
+    fn set_up_network(&mut self) {
         if self.has_net {
             self.run(&Self::network_setup(self.number));
         }

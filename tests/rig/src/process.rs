@@ -114,14 +114,20 @@ impl Process {
     /// Standard output, up to and with the first line that contains `marker`.
     #[track_caller]
     pub fn hear_until(&mut self, marker: &str) -> Vec<String> {
+        match self.try_to_hear(marker) {
+            Ok(heard) => heard,
+            Err(heard) => panic!("no '{marker}' came after:\n{}", heard.join("\n")),
+        }
+    }
+
+    /// Likewise. The error is all that came in its place.
+    pub(crate) fn try_to_hear(&mut self, marker: &str) -> Result<Vec<String>, Vec<String>> {
         let mut heard: Vec<String> = Vec::new();
         while !heard.last().is_some_and(|line| line.contains(marker)) {
-            let line = self.hear(PATIENCE);
-            heard.push(
-                line.unwrap_or_else(|| panic!("no '{marker}' came after:\n{}", heard.join("\n"))),
-            );
+            let Some(line) = self.hear(PATIENCE) else { return Err(heard) };
+            heard.push(line);
         }
-        heard
+        Ok(heard)
     }
 
     pub fn signal(&self, signal: Signal) {
