@@ -13,4 +13,6 @@ done
 for driver in mempool_ring net_tap crypto_openssl; do
     install "$(gcc -print-file-name="librte_$driver.so")" "$work/"
 done
+# Its OpenSSL driver does not work without this.
+install "$(pkg-config --variable=modulesdir libcrypto)/legacy.so" "$work/"
 "$(dirname "$0")/build-guest.sh" "$1" "${@:3}" dpdk-testpmd ip "$work"/*

@@ -52,7 +52,7 @@ for job in "$@"; do
     firmware) wanted+=(mtools ovmf syslinux systemd-boot-efi) ;;
     kernel) wanted+=(bc bison flex gcc libc6-dev libelf-dev libssl-dev make patch perl rsync xz-utils) ;;
     kernel-deb) wanted+=(debhelper kmod) ;;
-    dpdk) wanted+=(gcc libdpdk-dev make pkgconf xz-utils) ;;
+    dpdk) wanted+=(gcc libdpdk-dev libssl-dev make pkgconf xz-utils) ;;
     series-guest) wanted+=(curl dmsetup nftables wireguard-tools) ;;
     servers) wanted+=(openssl redis-tools) ;;
     lint) wanted+=(g++ shellcheck) ;;

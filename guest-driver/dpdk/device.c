@@ -54,19 +54,19 @@ static int set_mac(struct rte_eth_dev *dev __rte_unused, struct rte_ether_addr *
 	return 0;
 }
 
-static int add_queue(void **slot, unsigned int socket, struct queue queue)
+static int add_queue(void **slot, unsigned int socket, const struct queue *queue)
 {
-	*slot = rte_malloc_socket("net_gangway", sizeof(queue), RTE_CACHE_LINE_SIZE, socket);
+	*slot = rte_malloc_socket("net_gangway", sizeof(*queue), RTE_CACHE_LINE_SIZE, socket);
 	if (!*slot)
 		return -ENOMEM;
-	*(struct queue *)*slot = queue;
+	*(struct queue *)*slot = *queue;
 	return 0;
 }
 
 static int add_rx_queue(struct rte_eth_dev *dev, uint16_t id, uint16_t size __rte_unused, unsigned int socket,
 			const struct rte_eth_rxconf *conf, struct rte_mempool *pool)
 {
-	return add_queue(&dev->data->rx_queues[id], socket, (struct queue){
+	return add_queue(&dev->data->rx_queues[id], socket, &(struct queue){
 		.port = dev->data->dev_private,
 		.offloads = conf->offloads | dev->data->dev_conf.rxmode.offloads,
 		.id = id,
@@ -79,7 +79,7 @@ static int add_rx_queue(struct rte_eth_dev *dev, uint16_t id, uint16_t size __rt
 static int add_tx_queue(struct rte_eth_dev *dev, uint16_t id, uint16_t size __rte_unused, unsigned int socket,
 			const struct rte_eth_txconf *conf __rte_unused)
 {
-	return add_queue(&dev->data->tx_queues[id], socket, (struct queue){ .port = dev->data->dev_private, .id = id });
+	return add_queue(&dev->data->tx_queues[id], socket, &(struct queue){ .port = dev->data->dev_private, .id = id });
 }
 
 static void free_rx_queue(struct rte_eth_dev *dev, uint16_t id)

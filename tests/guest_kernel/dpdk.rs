@@ -19,7 +19,7 @@ const KEY: &str = "01:02:03:04:05:06:07:08:09:0a:0b:0c:0d:0e:0f:10:11:12:13:14";
 fn start(lab: &mut Lab, program: &str, arguments: &str, ready: &str) {
     bind(lab, PORT, "vfio-shpool");
     lab.run(&format!(
-        "mkdir -p /var/run; cd /tmp; {program} --no-huge -m 384 --no-pci --no-telemetry --base-virtaddr {BASE:#x} \
+        "mkdir -p /var/run; cd /tmp; OPENSSL_MODULES=/sbin {program} --no-huge -m 384 --no-pci --no-telemetry --base-virtaddr {BASE:#x} \
          -d /sbin/librte_mempool_ring.so -d /sbin/librte_net_gangway.so --vdev net_gangway0,device={PORT} \
          {arguments} >said 2>&1 & \
          until grep -q '{ready}' said; do kill -0 $! || {{ cat said; false; }}; sleep 0.2; done"

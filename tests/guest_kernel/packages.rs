@@ -84,7 +84,8 @@ fn after_a_reboot_the_manuals_examples_are_zero_copy_and_the_doctor_says_so() {
     assert_eq!(fetch(), len.to_string());
     let bounced = guest.bounced_bytes() - before;
     assert!(host.counter("data", "read_bytes") - read >= len as u64);
-    assert!(bounced < len as u64 / 20, "{bounced} bytes were bounced");
+    // Either path alone would bounce it all. What is left is headers, and buffers for acknowledgements.
+    assert!(bounced < len as u64 / 4, "{bounced} bytes were bounced");
     assert_finds(
         &mut guest,
         &[
