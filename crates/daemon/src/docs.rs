@@ -4,6 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
+
 use crate::control::Request;
 use crate::{cli, config};
 
@@ -17,10 +19,30 @@ fn root() -> PathBuf {
 
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     let docs = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let paths = docs.chain([root().join("README.md")]);
+    let paths = docs.chain(["README.md", "CONTRIBUTING.md"].map(|name| root().join(name)));
     paths
         .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
         .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
+}
+
+/// Each element of a page that `is_wanted`, with the text inside it.
+fn elements(page: &str, is_wanted: fn(&Tag<'_>) -> bool) -> Vec<(Tag<'_>, String)> {
+    let (mut events, mut found) = (Parser::new_ext(page, Options::ENABLE_TABLES), Vec::new());
+    while let Some(event) = events.next() {
+        if let Event::Start(tag) = event
+            && is_wanted(&tag)
+        {
+            let inside =
+                events.by_ref().take_while(|event| *event != Event::End(TagEnd::from(tag.clone())));
+            let text = inside.filter_map(|event| match event {
+                Event::Text(text) | Event::Code(text) => Some(text.into_string()),
+                _ => None,
+            });
+            let text = text.collect();
+            found.push((tag, text));
+        }
+    }
+    found
 }
 
 fn parse(language: &str, example: &str) -> anyhow::Result<()> {
@@ -38,6 +60,8 @@ fn parse(language: &str, example: &str) -> anyhow::Result<()> {
             .try_for_each(|line| Ok(serde_json::from_str::<Request>(line).map(drop)?)),
         // The library runs these as its doctests.
         "rust,no_run" if example.starts_with("use gangway_pmd") => Ok(()),
+        // A diagram.
+        "text" => Ok(()),
         "ini" => {
             let is_valid = |line: &str| match line.split_once('=') {
                 Some((key, _)) if !key.starts_with('#') => key.chars().all(char::is_alphabetic),
@@ -70,9 +94,12 @@ fn parse_shell(script: &str) -> anyhow::Result<()> {
 #[test]
 fn every_example_parses() {
     for (path, text) in pages() {
-        for block in text.split("```").skip(1).step_by(2) {
-            let (language, example) = block.split_once('\n').unwrap();
-            parse(language, example).unwrap_or_else(|error| panic!("{path:?}: {error}\n{example}"));
+        for (tag, example) in elements(&text, |tag| matches!(tag, Tag::CodeBlock(_))) {
+            let Tag::CodeBlock(CodeBlockKind::Fenced(language)) = tag else {
+                panic!("{path:?}: this has no language:\n{example}")
+            };
+            parse(&language, &example)
+                .unwrap_or_else(|error| panic!("{path:?}: {error}\n{example}"));
         }
     }
     let shipped = fs::read_to_string(root().join("packaging/gangway.toml")).unwrap();
@@ -89,15 +116,21 @@ fn every_example_parses() {
 fn every_link_leads_to_a_file_and_a_heading() {
     let anchor = |heading: &str| {
         let kept = |letter: char| letter.is_alphanumeric() || " -_".contains(letter);
-        heading.trim_start_matches(['#', ' ']).matches(kept).collect::<String>().replace(' ', "-")
+        heading.to_lowercase().matches(kept).collect::<String>().replace(' ', "-")
     };
     for (path, text) in pages() {
-        for link in text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
-            let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
+        for event in Parser::new_ext(&text, Options::ENABLE_TABLES) {
+            let Event::Start(Tag::Link { dest_url: link, .. } | Tag::Image { dest_url: link, .. }) =
+                event
+            else {
+                continue;
+            };
+            let (file, wanted) = link.split_once('#').unwrap_or((&link, ""));
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
             let has_heading = || {
-                let page = fs::read_to_string(&target).unwrap().to_lowercase();
-                page.lines().any(|line| line.starts_with('#') && anchor(line) == wanted)
+                let page = fs::read_to_string(&target).unwrap();
+                let headings = elements(&page, |tag| matches!(tag, Tag::Heading { .. }));
+                headings.iter().any(|(_, heading)| anchor(heading) == wanted)
             };
             assert!(target.exists() && (wanted.is_empty() || has_heading()), "{path:?}: {link}");
         }
