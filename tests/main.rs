@@ -14,6 +14,7 @@ mod migration;
 mod net;
 mod packed;
 mod polling;
+mod promises;
 mod qemu;
 mod restarts;
 mod sandbox;

@@ -118,8 +118,7 @@ fn a_disk_stays_itself_through_a_rename_a_new_serial_and_moves_of_its_image() {
 #[test]
 fn a_linux_guest_from_the_first_release_is_adopted_and_then_kept_to_its_disk() {
     let (directory, flags) = (scratch(), "--blk socket=disk.sock,path=disk.img");
-    let release = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/tools/gangway-24bf047");
-    let mut old = Daemon::start(&release, directory.path(), flags);
+    let mut old = Daemon::start(Path::new(FIRST_RELEASE), directory.path(), flags);
     let mut guest =
         Guest::boot(directory.path(), GuestConfig { disks: &["disk.sock"], ..GuestConfig::BARE });
     guest.verify_disk("vda", 2);

@@ -43,6 +43,21 @@ fn freeze_during_a_request(daemon: &Daemon, load: &mut DiskLoad) {
     });
 }
 
+#[test]
+fn requests_in_an_inflight_log_of_the_first_release_are_finished() {
+    for packed in [false, true] {
+        let (directory, flags) = (scratch(), "--blk socket=disk.sock,path=disk.img");
+        let mut old = Daemon::start(Path::new(FIRST_RELEASE), directory.path(), flags);
+        let mut load = DiskLoad::connect(&old.path("disk.sock"), packed, 65000);
+        freeze_during_a_request(&old, &mut load);
+        old.process.kill();
+        let host = Host::start_in(directory, flags);
+        load.reconnect(Base::Used);
+        host.wait_for_log(REPLAY);
+        load.assert_stored_in(&host.path("disk.img"));
+    }
+}
+
 fn survives_kills(packed: bool) {
     // Where the I/O outlives its process, and where the time goes into the ring.
     for (parent, kills) in [("/var/tmp", 350), ("/dev/shm", 150)] {

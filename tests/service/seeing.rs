@@ -62,17 +62,9 @@ fn the_metrics_pass_promtool_and_stay_on_loopback() {
     Disk::connect(&host, "disk.sock").assert_works();
     host.wait_for_counter(ODD_NAME, "reads", 1);
 
-    let get = |path: &str| {
-        let (mut stream, mut reply) =
-            (TcpStream::connect("127.0.0.1:9477").unwrap(), String::new());
-        write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")
-            .and_then(|()| stream.read_to_string(&mut reply))
-            .unwrap();
-        reply
-    };
     let _silent = TcpStream::connect("127.0.0.1:9477").unwrap();
-    assert!(get("/").starts_with("HTTP/1.1 404"));
-    let metrics = get("/metrics").split_once("\r\n\r\n").unwrap().1.to_owned();
+    assert!(http_get("/").starts_with("HTTP/1.1 404"));
+    let metrics = http_get("/metrics").split_once("\r\n\r\n").unwrap().1.to_owned();
     assert!(
         metrics.contains(r#"gangway_read_bytes_total{device="é\"<b>\\$x",kind="blk"} 512"#),
         "{metrics}"

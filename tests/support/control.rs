@@ -1,6 +1,8 @@
 //! Questions and commands for a running daemon.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use gangway_rig::{Daemon, wait_until};
 use serde_json::Value;
@@ -16,6 +18,15 @@ pub fn serve_file(text: &str, flags: &str) -> Host {
 
 pub fn answer(host: &Daemon, verb: &str, arguments: &str) -> Value {
     serde_json::from_str(&host.control(verb, &format!("--json {arguments}"))).unwrap()
+}
+
+/// The whole reply of the metrics port 9477, in this thread's network.
+pub fn http_get(path: &str) -> String {
+    let (mut stream, mut reply) = (TcpStream::connect("127.0.0.1:9477").unwrap(), String::new());
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        .and_then(|()| stream.read_to_string(&mut reply))
+        .unwrap();
+    reply
 }
 
 /// Each device's name and state.

@@ -30,6 +30,8 @@ use tempfile::TempDir;
 pub use tenant_tool::*;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
+pub const FIRST_RELEASE: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/tools/gangway-24bf047");
 pub const IMAGE_LEN: usize = 8 << 20;
 
 /// A daemon in a directory of its own, which holds `disk.img` with the bytes of `image()`.
