@@ -25,8 +25,8 @@ pub fn draw(cases: &[&Outcome], notes: &[String]) -> Result<Option<String>> {
     }
     let ratios = lines.iter().filter_map(|(_, ratio)| *ratio);
     let least =
-        ratios.clone().map(|ratio| ratio.lowest.max(1e-3)).fold(0.5, f64::min).log2().floor();
-    let most = ratios.map(|ratio| ratio.highest).fold(2.0, f64::max).log2().ceil();
+        ratios.clone().map(|ratio| ratio.interval[0].max(1e-3)).fold(0.5, f64::min).log2().floor();
+    let most = ratios.map(|ratio| ratio.interval[1]).fold(2.0, f64::max).log2().ceil();
 
     let (mut svg, count) = (String::new(), lines.len() as u32);
     let plot_height = (count + 2) * LINE_HEIGHT + 2 * MARGIN;
@@ -54,12 +54,12 @@ pub fn draw(cases: &[&Outcome], notes: &[String]) -> Result<Option<String>> {
     for (number, (label, ratio)) in (0..).zip(&lines) {
         let middle = f64::from(number) + 0.5;
         let (left, height) = chart.backend_coord(&(least, middle));
-        let Some(Series { median, lowest, highest, .. }) = ratio else {
+        let Some(Series { median, interval: [low, high], .. }) = ratio else {
             page.draw_text(label, &font(FontStyle::Bold), (MARGIN as i32, height))?;
             continue;
         };
         let at = |ratio: &f64| (ratio.log2().max(least), middle);
-        area.draw(&PathElement::new([at(lowest), at(highest)], INK.stroke_width(2)))?;
+        area.draw(&PathElement::new([at(low), at(high)], INK.stroke_width(2)))?;
         area.draw(&Circle::new(at(median), 4, INK.filled()))?;
         page.draw_text(label, &font(FontStyle::Normal), (2 * MARGIN as i32, height))?;
         page.draw_text(&format!("{median:.2}"), &font(FontStyle::Normal), (left - 44, height))?;

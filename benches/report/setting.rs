@@ -56,7 +56,7 @@ impl Setting {
             versions.iter().map(|(name, it)| format!("{name} {}", it.as_str().unwrap_or(UNKNOWN)));
         let mut lines = vec![
             format!(
-                "Medians of {rounds} rounds, with the lowest and the highest. {cpu}, {cpus} CPUs, Linux {kernel}"
+                "Medians of {rounds} rounds, with their confidence intervals. {cpu}, {cpus} CPUs, Linux {kernel}"
             ),
             versions.collect::<Vec<_>>().join(", "),
         ];

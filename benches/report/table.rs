@@ -18,7 +18,21 @@ pub struct Series {
     pub median: f64,
     pub lowest: f64,
     pub highest: f64,
+    /// Holds the true median with 95% confidence. With fewer than six rounds it is their whole range, and less sure.
+    pub interval: [f64; 2],
     rounds: Vec<f64>,
+}
+
+/// How many rounds the interval leaves out at each end. Each falls below the true median as a coin falls
+/// heads, whatever the noise is like.
+fn outliers(rounds: usize) -> usize {
+    let (mut chance, mut sum) = (0.5_f64.powi(rounds as i32), 0.0);
+    let is_unlikely = |&below: &usize| {
+        sum += chance;
+        chance *= (rounds - below) as f64 / (below + 1) as f64;
+        sum <= 0.025
+    };
+    (0..rounds / 2).take_while(is_unlikely).count().saturating_sub(1)
 }
 
 impl Series {
@@ -27,7 +41,9 @@ impl Series {
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
         let median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
-        Self { name, median, lowest: sorted[0], highest: sorted[last], rounds }
+        let cut = outliers(sorted.len());
+        let interval = [sorted[cut], sorted[last - cut]];
+        Self { name, median, lowest: sorted[0], highest: sorted[last], interval, rounds }
     }
 }
 
@@ -51,8 +67,8 @@ impl Table {
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (all, unit) in [(&self.rows, self.unit.as_str()), (&self.ratios, "times")] {
-            for Series { name, median, lowest, highest, .. } in all {
-                writeln!(out, "  {name:<64}{median:>10.2} ({lowest:.2} to {highest:.2}) {unit}")?;
+            for Series { name, median, interval: [low, high], .. } in all {
+                writeln!(out, "  {name:<64}{median:>10.2} ({low:.2} to {high:.2}) {unit}")?;
             }
         }
         Ok(())
