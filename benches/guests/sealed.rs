@@ -34,6 +34,8 @@ struct Side {
     time_limit: &'static str,
     /// Writes out what it has put off. Those bytes count, but not their time.
     settle: &'static str,
+    /// Prints the speed of the cipher that it uses.
+    cipher: &'static str,
 }
 
 static SIDES: [Side; 2] = [
@@ -43,6 +45,7 @@ static SIDES: [Side; 2] = [
         device: "/dev/gangway/data",
         time_limit: "",
         settle: "true",
+        cipher: "probe cipher-speed",
     },
     Side {
         name: "dm-integrity",
@@ -50,6 +53,7 @@ static SIDES: [Side; 2] = [
         device: "/dev/mapper/secret",
         time_limit: "--runtime=6",
         settle: "cryptsetup close secret; echo passphrase | cryptsetup open /dev/vdb secret",
+        cipher: "probe cipher-speed --kernel",
     },
 ];
 
@@ -165,6 +169,9 @@ pub fn against_dm_integrity(bench: &Bench) -> Vec<Table> {
         let rate = COMMITS as f64 / start.elapsed().as_secs_f64();
         guest.run(&format!("umount /mnt; {}", side.settle));
         vec![rate]
+    }));
+    tables.extend(race(&["MB/s of AES-GCM alone"], &|guest, side| {
+        vec![guest.run(side.cipher).parse().expect("it is a number")]
     }));
     tables
 }

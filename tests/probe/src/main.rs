@@ -1,5 +1,6 @@
 //! Makes and checks traffic inside a guest. With `--tls`, the guest's kernel does the encryption.
 
+mod ciphers;
 mod direct;
 mod kernel;
 mod transfer;
@@ -72,6 +73,11 @@ enum Job {
     FillDisk { device: Address, key: PathBuf, sector_len: usize, offset: u64 },
     /// Waits until both queue pairs of a port have had a frame, through the poll-mode driver.
     WatchPairs { device: Address },
+    /// Prints the MB/s of AES-GCM, in `ring` or in the kernel.
+    CipherSpeed {
+        #[arg(long)]
+        kernel: bool,
+    },
     /// Keeps an XDP program on an interface.
     Xdp { interface: u32 },
 }
@@ -182,6 +188,8 @@ fn main() -> Result<()> {
             direct::fill_disk(&device, &std::fs::read(key)?, sector_len, offset)?
         }
         Job::WatchPairs { device } => direct::watch_pairs(&device)?,
+        Job::CipherSpeed { kernel: false } => println!("{}", ciphers::of_ring()?),
+        Job::CipherSpeed { kernel: true } => println!("{}", ciphers::of_the_kernel()?),
         Job::Xdp { interface } => {
             let _link = kernel::attach_xdp(interface)?;
             println!("attached");
