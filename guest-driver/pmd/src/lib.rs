@@ -6,6 +6,40 @@
 //!
 //! The device is not trusted. Shared memory is never handed out: each call copies from or to the
 //! caller's own buffer, once. Each value that the device wrote is read once and checked.
+//!
+//! # Where to start
+//!
+//! | You have | Open it with | And then |
+//! |---|---|---|
+//! | A disk | [`Disk::open`] | [`Disk::with_cipher`], and `read`, `write` and `flush` |
+//! | A program that wants sockets | [`Port::open`] | Wrap the port in [`Esp`], and that in a [`Stack`] |
+//! | A program that forwards frames | [`Port::open_queues`] | [`ReceiveQueue::receive`] and [`SendQueue::send`] |
+//!
+//! The device must be bound to the kernel driver `vfio-shpool`, as docs/guest-library.md describes.
+//! This sends every frame back as it came:
+//!
+//! ```no_run
+//! use gangway_pmd::Port;
+//!
+//! const LONGEST: usize = 9018;
+//! let (mut incoming, mut outgoing) = Port::open_queues(&"0000:00:03.0".parse()?, 1, LONGEST)?.remove(0);
+//! let mut frames = vec![(vec![0; LONGEST], 0); 32];
+//! loop {
+//!     let mut count = 0;
+//!     for ((room, len), mut arrival) in frames.iter_mut().zip(incoming.receive()?) {
+//!         *len = arrival.read(room);
+//!         count += 1;
+//!     }
+//!     // Frames that find no room are dropped here.
+//!     outgoing.send(frames[..count].iter().map(|(room, len)| [&room[..*len]]))?;
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Errors
+//!
+//! After [`Error::Lie`], the device has broken the virtio protocol. The program's memory is unharmed,
+//! but drop all of the device's queues, which resets it.
 
 mod disk;
 mod error;
