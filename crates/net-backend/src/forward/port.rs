@@ -139,9 +139,11 @@ impl Port {
             Egress::Xdp(sockets) => {
                 Need { buffers: false, time: sockets.flush(now, &self.info.status) }
             }
-            Egress::Tap(_) | Egress::Elsewhere(_) | Egress::Unplugged | Egress::Removed => {
+            Egress::Tap(tap) => {
+                tap.flush(&mut self.tally);
                 Need::default()
             }
+            Egress::Elsewhere(_) | Egress::Unplugged | Egress::Removed => Need::default(),
         };
         self.tally.flush(&self.info.counters);
         need
