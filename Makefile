@@ -17,7 +17,7 @@ AS_ROOT = --config 'target."cfg(unix)".runner = "$(CURDIR)/scripts/as-root.sh"'
 IGNORED_TESTS = cargo test --workspace --locked $(AS_ROOT) --test black-box -- \
 	--ignored --test-threads=1 --show-output
 
-.PHONY: build install deb guest-deb kernel-deb dpdk-driver demo check check-all test test-package guest-kernel test-guest soak fuzz bench bench-stock bench-guests lint guest-tools probe-guest
+.PHONY: build install deb guest-deb kernel-deb dpdk-driver demo check check-all test test-package guest-kernel test-guest hardware-report soak fuzz bench bench-stock bench-guests lint guest-tools probe-guest
 
 build:
 	@$(INSTALL) build
@@ -90,7 +90,11 @@ test-guest: $(GUEST)/initramfs
 	@scripts/build-series-guest.sh $(GUEST)/series $(KERNEL) $(TOOLS)/probe $(TOOLS)/gangway-guest \
 		$(TOOLS)/examples/echo $(TOOLS)/examples/read_disk
 	@scripts/build-dpdk-guest.sh $(GUEST)/dpdk $(DPDK_SOURCE) $(TOOLS)/probe target/librte_net_gangway.so
-	$(IGNORED_TESTS) guest_kernel::$(ONLY)
+	$(IGNORED_TESTS) guest_kernel::$(ONLY) $(SKIP:%=--skip %)
+
+# It takes CONFIDENTIAL, QEMU's arguments for an SEV-SNP or TDX guest, and FLAGS for the benchmarks.
+hardware-report:
+	@scripts/hardware-report.sh target/hardware-report.md
 
 soak:
 	@$(INSTALL) build

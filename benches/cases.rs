@@ -207,4 +207,5 @@ fn add_guests(cases: &mut Vec<Case>) {
         let name = format!("ablation: {}", load.name);
         Set::Guests.case(name, move |bench| guests::ablation(bench, load))
     }));
+    cases.push(Set::Guests.case("ablation: the pool's NUMA node", guests::placement));
 }

@@ -36,11 +36,11 @@ pub struct Options {
     /// The absolute path of another build of gangway, to join each comparison
     #[arg(long, value_name = "PROGRAM", value_parser = existing, conflicts_with = "guests")]
     pub other_build: Option<PathBuf>,
-    /// Further arguments for QEMU, which make all guests but the ordinary one SEV-SNP or TDX guests
+    /// Further arguments for QEMU, which make all guests but the ordinary one SEV-SNP or TDX guests [default: $CONFIDENTIAL]
     #[arg(
         long,
         value_name = "ARGUMENTS",
-        default_value = "",
+        default_value_t = gangway_rig::confidential().unwrap_or_default(),
         hide_default_value = true,
         allow_hyphen_values = true
     )]

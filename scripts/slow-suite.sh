@@ -43,7 +43,7 @@ fi
 
 rm -f "$record"
 # These would narrow the suite.
-env -u MAKEFLAGS -u ONLY make "$suite" ${INSTALL:+"INSTALL=$INSTALL"}
+env -u MAKEFLAGS -u ONLY -u SKIP make "$suite" ${INSTALL:+"INSTALL=$INSTALL"}
 if [[ $(inputs) == "$before" ]]; then
     mkdir -p "$records"
     date --utc --iso-8601=minutes >"$record"

@@ -8,7 +8,7 @@ use crate::report::Table;
 use crate::rounds::Contender;
 
 const BOUNCING: GuestConfig<'_> = GuestConfig { image: Image::Servers, ..ONE_CPU };
-const ZERO_COPY: GuestConfig<'_> =
+pub const ZERO_COPY: GuestConfig<'_> =
     GuestConfig { parameters: "shpool=128M shpool.rx=1", ..BOUNCING };
 const GUESTS: [GuestConfig<'_>; 4] = [
     BOUNCING,

@@ -21,7 +21,7 @@ const TLS: Workload = Workload {
         on_ktls(vm, 1, |vm| send(vm, |host| format!("probe drain {host} --tls {SUITE:?}"), accept))
     },
 };
-const CRYPT: Workload = Workload {
+pub const CRYPT: Workload = Workload {
     name: "fio on dm-crypt",
     operations: "requests",
     device: Device::Disk,

@@ -123,7 +123,7 @@ fn a_killed_process_leaves_a_device_that_is_reset_and_memory_that_is_zero() {
     meanwhile(flood, || {
         let process = start_echo(&mut lab, "");
         wait_until("frames reach the pool", || {
-            lab.memory.find(gangway_probe::MARKER).is_some_and(|offset| offset < POOL_LEN)
+            lab.memory.find(gangway_probe::MARKER).is_some_and(|offset| lab.pool.contains(&offset))
         });
         assert!(lab.run(&format!("! probe watch-pairs {PORT} 2>&1")).contains("must be unused"));
         lab.run(&format!("kill -9 {process}"));
@@ -132,7 +132,7 @@ fn a_killed_process_leaves_a_device_that_is_reset_and_memory_that_is_zero() {
         wait_until("more frames have come", || {
             lab.host.counter("net", "rx_dropped_offline") > drops + 300
         });
-        assert!(lab.memory.is_zero(0..POOL_LEN));
+        assert!(lab.memory.is_zero(lab.pool.clone()));
     });
 
     lab.run(&format!("echo 256K >{POOL}/vfio/max_bytes"));

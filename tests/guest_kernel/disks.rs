@@ -46,7 +46,7 @@ pub fn assert_bounced(lab: &mut Lab, case: &str) {
 }
 
 #[test]
-#[ignore = "make test-guest"]
+#[ignore = "make test-guest, with an older CPU"]
 fn xts_is_not_bounced() {
     let mut lab = Lab::start(GuestConfig { cpu: AVX_CPU, ..WITH_POOL });
     assert_eq!(lab.driver("xts(aes)"), "xts-aes-aesni-avx-once");
@@ -93,7 +93,7 @@ fn a_read_that_fails_gives_its_pages_back() {
 }
 
 #[test]
-#[ignore = "make test-guest"]
+#[ignore = "make test-guest, with an older CPU"]
 fn xts_drivers_that_are_not_allowed_get_no_shared_page() {
     for (cpu, driver) in [(AESNI_CPU, "xts-aes-aesni"), (PLAIN_CPU, "xts(ecb(aes-generic))")] {
         let mut lab = Lab::start(GuestConfig { cpu, ..WITH_POOL });
@@ -105,7 +105,7 @@ fn xts_drivers_that_are_not_allowed_get_no_shared_page() {
 
 /// A second control for the scan, and the reason why the series clears bounce buffers.
 #[test]
-#[ignore = "make test-guest"]
+#[ignore = "make test-guest, with an older CPU"]
 fn a_bounced_read_shows_the_buffers_old_contents_only_if_no_pool_was_asked_for() {
     // A TDX host can make the pool fail, as too large a size does.
     for (parameters, leaks) in [("", true), ("shpool=32M", false), ("shpool=1T", false)] {

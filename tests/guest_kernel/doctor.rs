@@ -42,7 +42,7 @@ fn it_names_what_keeps_a_volume_from_the_pool() {
 }
 
 #[test]
-#[ignore = "make test-guest"]
+#[ignore = "make test-guest, with an older CPU"]
 fn it_names_what_keeps_an_interface_from_the_pool() {
     let [sending, receiving] = ["eth0, sending", "eth0, receiving"];
     let mut lab = Lab::start(GuestConfig { net_properties: FIT_FOR_XDP, ..WITH_POOL });

@@ -1,6 +1,7 @@
 //! A guest with split memory, its host, and the measurements that all the tests share.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use gangway_probe::MARKER;
@@ -32,6 +33,8 @@ pub const PLAIN_CPU: &str = "Nehalem";
 pub struct Lab {
     pub guest: Guest,
     pub memory: Arc<SharedMemory>,
+    /// Where the pool lies in `memory`.
+    pub pool: Range<usize>,
     pub host: Host,
     pub network: Network,
     /// Without a pool, the kernel leaks what its receive buffers held before.
@@ -77,9 +80,10 @@ impl Lab {
         network.configure("tap0");
         // Pages that are cleared as they are allocated would hide some leaks.
         let parameters = &format!("init_on_alloc=0 {}", config.parameters);
-        let guest = Guest::boot(host.directory.path(), GuestConfig { parameters, ..config });
+        let mut guest = Guest::boot(host.directory.path(), GuestConfig { parameters, ..config });
         let keeps_secrets = config.parameters.contains("shpool=");
-        Self { memory: SharedMemory::of(&guest).into(), guest, host, network, keeps_secrets }
+        let (memory, pool) = (SharedMemory::of(&guest).into(), locate_pool(&mut guest));
+        Self { guest, memory, pool, host, network, keeps_secrets }
     }
 
     #[track_caller]
@@ -135,6 +139,14 @@ impl Lab {
         assert_eq!(leak, None, "the host can read plaintext at this offset");
         cost
     }
+}
+
+fn locate_pool(guest: &mut Guest) -> Range<usize> {
+    let line = guest.run("dmesg | sed -n 's/.*shpool: \\(.*\\) MiB at 0x/\\1 /p'");
+    let Some((mib, address)) = line.split_once(' ') else { return 0..0 };
+    // The simulation's shared range begins at 4 GiB, and all other memory ends below that.
+    let start = usize::from_str_radix(address, 16).unwrap() % (4 << 30);
+    start..start + mib.parse::<usize>().unwrap() * MIB
 }
 
 /// Every test also checks that all pages come back, and that the kernel had no complaint.

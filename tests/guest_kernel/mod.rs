@@ -5,6 +5,7 @@ mod disks;
 mod doctor;
 mod dpdk;
 mod dpdk_offloads;
+mod hardware;
 mod lab;
 mod packages;
 mod pool;

@@ -117,7 +117,7 @@ fn a_full_receive_buffer_does_not_make_ktls_copy() {
 }
 
 #[test]
-#[ignore = "make test-guest"]
+#[ignore = "make test-guest, with an older CPU"]
 fn allowed_drivers_use_the_pool_on_every_path_and_leak_nothing() {
     for (cpu, driver, suites) in [
         (AVX_CPU, "generic-gcm-aesni-avx-once", [Tls12Aes128, Tls13Aes256]),
@@ -142,7 +142,7 @@ fn allowed_drivers_use_the_pool_on_every_path_and_leak_nothing() {
 }
 
 #[test]
-#[ignore = "make test-guest"]
+#[ignore = "make test-guest, with an older CPU"]
 fn other_drivers_get_a_private_copy_and_leak_nothing() {
     let mut lab = Lab::start(GuestConfig { cpu: PLAIN_CPU, ..WITH_POOL });
     for suite in [Tls12Chacha, Tls13Chacha, Tls12Aes128, Tls13Aes256] {
@@ -213,9 +213,9 @@ fn the_scan_finds_plaintext_where_there_is_some() {
         lab.run(&format!("probe send {address} 23"));
         assert_eq!(server.join().unwrap(), Verdict::Intact);
     });
-    assert!(bounced.is_some_and(|offset| offset >= POOL_LEN), "{bounced:?}");
+    assert!(bounced.is_some_and(|offset| !lab.pool.contains(&offset)), "{bounced:?}");
 
     let (address, _server) = serve_once(HOST_V4, |stream| send_all(stream, 23));
     assert_eq!(lab.run(&format!("probe receive {address} 23")), "Intact");
-    assert!(lab.memory.find(MARKER).is_some_and(|offset| offset < POOL_LEN));
+    assert!(lab.memory.find(MARKER).is_some_and(|offset| lab.pool.contains(&offset)));
 }

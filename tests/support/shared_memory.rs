@@ -8,7 +8,6 @@ use gangway_rig::Guest;
 use memchr::memmem::Finder;
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 
-/// The pool, if there is one, comes first. The bounce buffers follow.
 pub struct SharedMemory(MmapRegion);
 
 impl SharedMemory {

@@ -1,6 +1,8 @@
-//! The kernel interfaces that rustix lacks: kTLS, TCP-MD5, upper-layer protocols and XDP.
+//! The kernel interfaces that rustix lacks: kTLS, TCP-MD5, upper-layer protocols, XDP and kexec.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
+use std::fs::File;
 use std::io;
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -88,4 +90,37 @@ pub fn attach_xdp(interface: u32) -> io::Result<OwnedFd> {
     let program = bpf(PROG_LOAD, &[kind, code.as_ptr() as u64, licence.as_ptr() as u64])?;
     let ends = pair(program.as_raw_fd() as u32, interface);
     bpf(LINK_CREATE, &[ends, pair(ATTACH_XDP, XDP_FLAGS_DRV_MODE)])
+}
+
+/// Readies a kernel for the next kexec, or with `on_crash` for the next panic.
+pub fn load_kernel(
+    kernel: &File,
+    initramfs: &File,
+    parameters: &CStr,
+    on_crash: bool,
+) -> io::Result<()> {
+    let flags = if on_crash { libc::KEXEC_FILE_ON_CRASH as libc::c_ulong } else { 0 };
+    let (kernel, initramfs, text) =
+        (kernel.as_raw_fd(), initramfs.as_raw_fd(), parameters.to_bytes_with_nul());
+    // SAFETY: the kernel only reads the slice.
+    match unsafe {
+        libc::syscall(
+            libc::SYS_kexec_file_load,
+            kernel,
+            initramfs,
+            text.len(),
+            text.as_ptr(),
+            flags,
+        )
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Starts the kernel that was loaded, and returns only if that fails.
+pub fn kexec() -> io::Error {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::reboot(libc::RB_KEXEC) };
+    io::Error::last_os_error()
 }

@@ -5,6 +5,8 @@ mod direct;
 mod kernel;
 mod transfer;
 
+use std::ffi::CString;
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
@@ -80,6 +82,16 @@ enum Job {
     },
     /// Keeps an XDP program on an interface.
     Xdp { interface: u32 },
+    /// Loads a kernel for `kexec`, or for kdump.
+    LoadKernel {
+        kernel: PathBuf,
+        initramfs: PathBuf,
+        parameters: String,
+        #[arg(long)]
+        crash: bool,
+    },
+    /// Starts the kernel that was loaded.
+    Kexec,
 }
 
 #[derive(Args)]
@@ -195,6 +207,11 @@ fn main() -> Result<()> {
             println!("attached");
             wait_to_be_killed();
         }
+        Job::LoadKernel { kernel, initramfs, parameters, crash } => {
+            let (kernel, initramfs) = (File::open(kernel)?, File::open(initramfs)?);
+            kernel::load_kernel(&kernel, &initramfs, &CString::new(parameters)?, crash)?;
+        }
+        Job::Kexec => return Err(kernel::kexec().into()),
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ pub use libblkio::{BlkClient, BlkRequest};
 pub use monitor::Monitor;
 pub use network::{HOST_V4, HOST_V6, Network, enter_own_mounts, serve_once};
 pub use process::{PATIENCE, Process, command, run, wait_until};
-pub use qemu::{GuestConfig, Image, Sharing, accelerator};
+pub use qemu::{GuestConfig, Image, Sharing, accelerator, confidential};
 pub use stock::serve_stock_disk;
 pub use stores::{Frozen, LoopDevice, Mount};
 pub use testpmd::{Pages, VirtioUser, testpmd, use_our_driver};

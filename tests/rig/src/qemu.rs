@@ -67,7 +67,7 @@ pub enum Sharing {
     All,
     /// All of it, but the guest bounces every buffer.
     Bounced,
-    /// Only what a confidential guest shares. Takes a patched kernel.
+    /// Only what a confidential guest shares. Takes a patched kernel, or [`confidential`] hardware.
     Split,
 }
 
@@ -84,6 +84,8 @@ pub struct GuestConfig<'a> {
     pub machine: &'a str,
     pub cpu: &'a str,
     pub memory: &'a str,
+    /// Further properties of the memory that the daemon maps, each behind a comma.
+    pub memory_properties: &'a str,
     pub image: Image,
     /// In place of the image's kernel and initramfs.
     pub kernel: Option<&'a Path>,
@@ -106,6 +108,7 @@ impl GuestConfig<'_> {
         machine: "",
         cpu: "max",
         memory: "768M",
+        memory_properties: "",
         image: Image::Stock,
         kernel: None,
         initramfs: None,
@@ -134,11 +137,17 @@ pub fn accelerator() -> &'static str {
     })
 }
 
+/// QEMU's arguments for an SEV-SNP or TDX guest, which then takes the place of simulated split memory.
+pub fn confidential() -> Option<String> {
+    std::env::var("CONFIDENTIAL").ok().filter(|arguments| !arguments.is_empty())
+}
+
 pub(crate) fn launch(directory: &Path, config: GuestConfig<'_>, accelerator: &str) -> Process {
+    let hardware = confidential();
     let (memory, memory_parameters) = match config.sharing {
         Sharing::All => ("", ""),
         Sharing::Bounced => ("", BOUNCING),
-        Sharing::Split => SPLIT_MEMORY,
+        Sharing::Split => hardware.as_deref().map_or(SPLIT_MEMORY, |arguments| (arguments, "")),
     };
     let arguments = format!(
         "-machine q35 -accel {accelerator} -cpu {} -smp 2 -m {} {memory} -nodefaults -display none \
@@ -175,8 +184,8 @@ fn devices(directory: &Path, config: GuestConfig<'_>) -> Vec<String> {
     }
     let memory = match config.sharing {
         Sharing::All => format!("--memory {}", config.memory),
-        Sharing::Bounced => format!("--confidential --memory {}", config.memory),
-        Sharing::Split => "--confidential --devices-only".into(),
+        Sharing::Split if confidential().is_none() => "--confidential --devices-only".into(),
+        Sharing::Bounced | Sharing::Split => format!("--confidential --memory {}", config.memory),
     };
     let line = format!("args --control control.sock --vmm qemu --queues 2 {memory}");
     let printed = run(command(directory.join("gangway"), &line).args(names).current_dir(directory));
@@ -185,6 +194,7 @@ fn devices(directory: &Path, config: GuestConfig<'_>) -> Vec<String> {
             "{word},romfile=,mac=52:54:00:00:00:{:02x}{}",
             config.number, config.net_properties
         ),
+        Some(("memory-backend-memfd", _)) => word + config.memory_properties,
         Some(("vhost-user-blk-pci", rest))
             if config.firmware.is_some() && rest.contains("disk0,") =>
         {
