@@ -67,7 +67,7 @@ struct Manual;
 /// Bare rings, for gangway's own tests. This is no part of the interface, and changes at will.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::memory::{Buffer, SharedMemory};
-    pub use crate::ring::{Completion, Ring, RingParts};
+    pub use crate::memory::{Buffer, RingParts, SharedMemory};
+    pub use crate::ring::{Completion, Ring};
     pub use crate::transport::vhost_user::{Connection, Queue};
 }

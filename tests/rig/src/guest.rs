@@ -2,10 +2,9 @@
 
 use std::path::Path;
 
-use crate::qemu::launch;
+use crate::qemu::{DONE, launch};
 use crate::{GuestConfig, Process, accelerator};
 
-pub(crate) const DONE: &str = "@done ";
 /// On a busy host, QEMU 10's emulator now and then aborts here while a guest with two CPUs boots.
 const EMULATOR_RACE: &str = "iotlb_to_section";
 const HISTOGRAM: &str = "/sys/kernel/tracing/events/swiotlb/swiotlb_bounced";

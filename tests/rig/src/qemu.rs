@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::guest::DONE;
 use crate::{Firmware, Process, command, run};
 
 const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
+/// The guest's shell says this, and an exit status, once it is up and after each command.
+pub(crate) const DONE: &str = "@done ";
 
 pub(crate) const PARAMETERS: &str = "console=ttyS0 quiet no_timer_check";
 pub(crate) const BOUNCING: &str = "swiotlb=force";

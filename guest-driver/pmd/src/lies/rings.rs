@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use proptest::prelude::*;
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 
-use crate::memory::{PIECE_LEN, SharedMemory};
-use crate::ring::{Completion, Ring, RingParts};
+use crate::memory::{PIECE_LEN, RingParts, SharedMemory};
+use crate::ring::{Completion, Ring};
 use crate::transport::{Device, Transport};
 use crate::{Disk, Error, Link, MAX_FRAME_LEN, Port, Request, Result, SectorCipher};
 

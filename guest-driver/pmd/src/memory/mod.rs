@@ -12,12 +12,20 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use vhost::{VhostUserMemoryRegionInfo, VringConfigData};
 use vm_memory::{FileOffset, MmapRegion};
 
-use crate::ring::RingParts;
 use crate::{Error, Result};
 
 pub(crate) const CACHE_LINE: usize = 64;
 /// The kernel's pool comes in pieces of this length, so no buffer may be longer.
 pub(crate) const PIECE_LEN: usize = 32 << 10;
+
+/// A ring's size, and the device addresses of its three parts.
+#[derive(Clone, Copy, Debug)]
+pub struct RingParts {
+    pub size: u16,
+    pub descriptors: u64,
+    pub available: u64,
+    pub used: u64,
+}
 
 /// A range of addresses, as the device knows them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,20 +12,11 @@ use virtio_bindings::virtio_ring::{
     VIRTIO_RING_F_EVENT_IDX, VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE,
 };
 
-use crate::memory::{Area, Buffer, SharedMemory};
+use crate::memory::{Area, Buffer, RingParts, SharedMemory};
 use crate::{Error, Result};
 
 const DESCRIPTOR_LEN: usize = 16;
 const MAX_SIZE: u16 = 32768;
-
-/// A ring's size, and the device addresses of its three parts.
-#[derive(Clone, Copy, Debug)]
-pub struct RingParts {
-    pub size: u16,
-    pub descriptors: u64,
-    pub available: u64,
-    pub used: u64,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
