@@ -60,7 +60,7 @@ fn parse(language: &str, example: &str) -> anyhow::Result<()> {
             .try_for_each(|line| Ok(serde_json::from_str::<Request>(line).map(drop)?)),
         // The library runs these as its doctests.
         "rust,no_run" if example.starts_with("use gangway_pmd") => Ok(()),
-        // A diagram.
+        // A diagram, or a line of a file that is not ours.
         "text" => Ok(()),
         "ini" => {
             let is_valid = |line: &str| match line.split_once('=') {
