@@ -53,9 +53,9 @@ mac = "52:54:00:00:00:01"
 queues = 2
 switch = "left"
 vlan = 7
-tx-rate = "1G"
+tx-rate = "1Gbit"
 tx-pps = "1M"
-rx-rate = "1G"
+rx-rate = "1Gbit"
 rx-pps = "1M"
 coalesce = true
 coalesce-segments = 16
@@ -99,7 +99,7 @@ fn ask(client: &str, daemon: &Daemon, verb: &str, arguments: &str) -> Value {
         .unwrap_or_else(|_| panic!("{verb}: {answer}"))
 }
 
-/// Fields may be added. Times and the wording of a failure may differ.
+/// Fields may be added. Counters and the wording of a failure may differ.
 #[track_caller]
 fn assert_kept(old: &Value, new: &Value, place: &str) {
     match (old, new) {
@@ -110,7 +110,7 @@ fn assert_kept(old: &Value, new: &Value, place: &str) {
         (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
             old.iter().zip(new).for_each(|(old, new)| assert_kept(old, new, place));
         }
-        (Value::Number(_), Value::Number(_)) if place.ends_with("_nanos") => {}
+        (Value::Number(_), Value::Number(_)) if place.starts_with("stats.") => {}
         (Value::String(_), Value::String(_)) if place.ends_with(".failure") => {}
         _ => assert_eq!(old, new, "{place}"),
     }
@@ -147,7 +147,9 @@ fn its_keys_requests_fields_and_metrics_still_work() {
 fn its_commands_keep_their_flags() {
     let flags = |binary: &str, verb: &str| -> BTreeSet<String> {
         let help = run(&mut command(binary, &format!("{verb} -h")));
-        let options = help.lines().map(str::trim).filter(|line| line.starts_with('-'));
+        // What follows is about the keys, and only looks like flags.
+        let lines = help.lines().take_while(|line| !line.starts_with("Specs"));
+        let options = lines.map(str::trim).filter(|line| line.starts_with('-'));
         let words = options.flat_map(|line| {
             line.split([' ', ',']).filter(|it| !it.is_empty()).take_while(|it| it.starts_with('-'))
         });
@@ -179,10 +181,10 @@ fn its_state_file_opens_whole() {
     for (verb, arguments) in &REQUESTS[..6] {
         ask(FIRST_RELEASE, &old, verb, arguments);
     }
-    old.process.kill();
+    assert!(old.process.terminate().success());
     old.start_again();
     let before = ask(FIRST_RELEASE, &old, "list", "");
     assert!(["live.sock", "10K"].iter().all(|change| before.to_string().contains(change)));
-    old.process.kill();
+    assert!(old.process.terminate().success());
     assert_kept(&before, &ask(BINARY, &start(BINARY, directory.path()), "list", ""), "list");
 }
