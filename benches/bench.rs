@@ -15,8 +15,8 @@ use crate::Options;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
 /// Short, since a shared machine's speed drifts within seconds, and turns should be close in time.
-pub const WARM_UP: Duration = Duration::from_millis(200);
-pub const MEASURE: Duration = Duration::from_millis(800);
+pub const WARM_UP: Duration = Duration::from_millis(100);
+pub const MEASURE: Duration = Duration::from_millis(300);
 
 pub struct Bench {
     pub options: Options,

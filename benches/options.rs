@@ -1,11 +1,12 @@
 //! The command line.
 
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use crate::disks::Store;
 
-/// Runs gangway beside its peers. With no argument, that takes about eight minutes and boots no guest.
+/// Runs gangway beside its peers. With no argument, that takes about twenty minutes and boots no guest.
 #[derive(clap::Parser)]
 #[command(bin_name = "cargo bench --")]
 pub struct Options {
@@ -21,9 +22,9 @@ pub struct Options {
     /// Print the names of the chosen cases, and run none
     #[arg(long)]
     pub list: bool,
-    /// How often each contender is measured
-    #[arg(long, default_value = "5")]
-    pub rounds: NonZeroUsize,
+    /// How often each contender is measured [default: as often as fits 30 s, from 5 to 21 times]
+    #[arg(long)]
+    rounds: Option<NonZeroUsize>,
     /// Where the JSON and the charts go
     #[arg(long, value_name = "DIRECTORY", default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/../bench"))]
     pub output: PathBuf,
@@ -51,6 +52,12 @@ pub struct Options {
     /// Cargo passes this.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
+}
+
+impl Options {
+    pub fn rounds(&self) -> RangeInclusive<usize> {
+        self.rounds.map_or(5..=21, |count| count.get()..=count.get())
+    }
 }
 
 fn existing(path: &str) -> std::io::Result<PathBuf> {

@@ -1,7 +1,12 @@
 //! Alternating rounds.
 
+use std::time::{Duration, Instant};
+
 use crate::Bench;
 use crate::report::Table;
+
+/// A case that has had its fewest rounds begins no more after this long.
+const BUDGET: Duration = Duration::from_secs(30);
 
 pub struct Contender<'a> {
     name: String,
@@ -23,19 +28,14 @@ impl Bench {
             Contender::new("the other build", || self.with_daemon(program, &contenders[0].measure))
         });
         let contenders: Vec<_> = contenders.iter().chain(&other_build).collect();
-        let rounds = self.options.rounds.get();
+        let ((fewest, most), start) = (self.options.rounds().into_inner(), Instant::now());
         let mut figures = vec![Vec::new(); contenders.len()];
-        for round in 0..rounds {
+        for round in (0..most).take_while(|&round| round < fewest || start.elapsed() < BUDGET) {
             // Each takes its turn at going first.
             for index in (0..contenders.len()).map(|turn| (round + turn) % contenders.len()) {
                 let Contender { name, measure } = contenders[index];
                 let measured = measure();
-                println!(
-                    "  round {} of {rounds}: {:>9.2} {}  {name}",
-                    round + 1,
-                    measured[0],
-                    units[0]
-                );
+                println!("  round {}: {:>9.2} {}  {name}", round + 1, measured[0], units[0]);
                 figures[index].push(measured);
             }
         }

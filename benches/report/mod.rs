@@ -72,7 +72,7 @@ impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}", self.setting.lines().join("\n"))?;
         for Outcome { name, tables } in &self.outcomes {
-            writeln!(out, "\n{name}")?;
+            writeln!(out, "\n{name} (rounds: {})", tables[0].rounds())?;
             tables.iter().try_for_each(|table| table.fmt(out))?;
         }
         writeln!(out, "\nThe JSON and the charts are in {}", self.directory.display())

@@ -16,6 +16,7 @@ pub struct Setting {
     cpu: String,
     cpus: usize,
     kernel: String,
+    /// The most that a case has.
     rounds: usize,
     versions: serde_json::Map<String, serde_json::Value>,
     guests: Option<String>,
@@ -41,7 +42,7 @@ impl Setting {
             cpu: model.map_or(UNKNOWN, |(_, model)| model).into(),
             cpus: usable_cpus().len(),
             kernel: read("/proc/sys/kernel/osrelease").split(['-', '\n']).take(1).collect(),
-            rounds: options.rounds.get(),
+            rounds: *options.rounds().end(),
             versions: versions.into_iter().map(|(name, it)| (name.into(), it.into())).collect(),
             guests: options.guests.then(|| {
                 let kind = if accelerator() == "kvm" { "under KVM" } else { "EMULATED (TCG)" };
@@ -56,7 +57,7 @@ impl Setting {
             versions.iter().map(|(name, it)| format!("{name} {}", it.as_str().unwrap_or(UNKNOWN)));
         let mut lines = vec![
             format!(
-                "Medians of {rounds} rounds, with their confidence intervals. {cpu}, {cpus} CPUs, Linux {kernel}"
+                "Medians of up to {rounds} rounds, with their confidence intervals. {cpu}, {cpus} CPUs, Linux {kernel}"
             ),
             versions.collect::<Vec<_>>().join(", "),
         ];

@@ -53,6 +53,10 @@ impl Table {
         Self { unit: unit.into(), rows: rows.collect(), ratios: Vec::new() }
     }
 
+    pub fn rounds(&self) -> usize {
+        self.rows[0].rounds.len()
+    }
+
     /// Replaces the ratios with those of these pairs of rows. A row with a zero in it divides nothing.
     pub fn divide(&mut self, pairs: impl IntoIterator<Item = (usize, usize)>) {
         let pairs = pairs.into_iter().map(|(over, under)| (&self.rows[over], &self.rows[under]));
