@@ -217,5 +217,5 @@ fn the_scan_finds_plaintext_where_there_is_some() {
 
     let (address, _server) = serve_once(HOST_V4, |stream| send_all(stream, 23));
     assert_eq!(lab.run(&format!("probe receive {address} 23")), "Intact");
-    assert!(lab.memory.find(MARKER).is_some_and(|offset| lab.pool.contains(&offset)));
+    assert!(lab.memory.find_in(lab.pool.clone(), MARKER).is_some());
 }
