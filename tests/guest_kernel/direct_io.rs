@@ -123,7 +123,7 @@ fn a_killed_process_leaves_a_device_that_is_reset_and_memory_that_is_zero() {
     meanwhile(flood, || {
         let process = start_echo(&mut lab, "");
         wait_until("frames reach the pool", || {
-            lab.memory.find_in(lab.pool.clone(), gangway_probe::MARKER).is_some()
+            lab.memory.find(gangway_probe::MARKER).is_some_and(|offset| lab.pool.contains(&offset))
         });
         assert!(lab.run(&format!("! probe watch-pairs {PORT} 2>&1")).contains("must be unused"));
         lab.run(&format!("kill -9 {process}"));
