@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gangway_rig::{Daemon, Network, command, usable_cpus};
 use rustix::process::{Pid, Resource, getrlimit, setrlimit};
@@ -14,8 +14,8 @@ use tempfile::TempDir;
 use crate::Options;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
-/// Short, since a shared machine's speed drifts within seconds, and turns should be close in time.
 pub const WARM_UP: Duration = Duration::from_millis(100);
+/// For a contender that is measured in one piece. Short, since a shared machine's speed drifts within seconds.
 pub const MEASURE: Duration = Duration::from_millis(300);
 
 pub struct Bench {
@@ -52,7 +52,7 @@ impl Bench {
         Daemon::start_on(self.backend_cpu, &self.daemon.borrow(), directory, devices)
     }
 
-    /// Has `work` start another build of the daemon.
+    /// Has `work` start this build of the daemon.
     pub fn with_daemon<R>(&self, program: &Path, work: impl FnOnce() -> R) -> R {
         let ours = self.daemon.replace(program.into());
         let result = work();
@@ -97,19 +97,6 @@ pub fn pin_thread(thread: Option<Pid>, cpu: usize) {
 
 pub fn scratch() -> TempDir {
     tempfile::tempdir().expect("no temporary directory")
-}
-
-/// Repeats `turn`, which returns how many things it has done. Returns how many that is a second.
-pub fn rate(mut turn: impl FnMut() -> usize) -> f64 {
-    let [_, rate] = [WARM_UP, MEASURE].map(|period| {
-        let (start, mut count) = (Instant::now(), 0);
-        while start.elapsed() < period {
-            count += (0..1000).map(|_| turn()).sum::<usize>();
-        }
-        count as f64 / start.elapsed().as_secs_f64()
-    });
-    assert!(rate > 0.0, "nothing is getting through");
-    rate
 }
 
 /// The median and the 99th percentile, in µs.

@@ -3,8 +3,8 @@
 use std::fs;
 
 const HUGE_PAGES: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
-/// For the client and the peer, 256 MiB each.
-const HUGE_PAGES_NEEDED: u64 = 256;
+/// For up to eight processes of 256 MiB.
+const HUGE_PAGES_NEEDED: u64 = 1024;
 
 /// The pages that we add are given back.
 pub struct HugePages {
@@ -19,7 +19,7 @@ impl HugePages {
         );
         assert!(
             Self::read("free_hugepages") >= HUGE_PAGES_NEEDED,
-            "the kernel cannot find 512 MiB of huge pages"
+            "the kernel cannot find 2 GiB of huge pages"
         );
         reserved
     }

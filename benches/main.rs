@@ -11,6 +11,7 @@ mod linux;
 mod options;
 mod parts;
 mod ports;
+mod relay;
 mod report;
 mod rounds;
 mod scale;

@@ -7,14 +7,16 @@ use gangway_rig::Daemon;
 use gangway_rig::frames::frame;
 
 use crate::Bench;
-use crate::bench::{MEASURE, WARM_UP, percentiles};
+use crate::bench::percentiles;
 use crate::disks::{Reader, Store, TestImage};
+use crate::relay::{Relay, means};
 use crate::report::Table;
 use crate::rounds::Contender;
 
 const DEPTH: usize = 32;
 const FRAME_LEN: usize = 1500;
 const FRAMES_UNDER_WAY: usize = 64;
+const FRAMES_AT_A_STRETCH: usize = 8;
 /// Between the quiet VM's requests.
 const PAUSE: Duration = Duration::from_micros(100);
 const HONEST: &str = "the daemon is honest";
@@ -47,17 +49,29 @@ impl Vm {
         }
     }
 
-    /// Has so many reads and frames under way, and returns how many of each have come back.
-    fn turn(&mut self, [reads, frames]: [usize; 2]) -> [usize; 2] {
+    /// Has so many reads and frames under way, and returns how many of each have come back. It calls
+    /// `between` often, so that this work adds little to what the same thread is timing.
+    fn turn(&mut self, [reads, frames]: [usize; 2], mut between: impl FnMut()) -> [usize; 2] {
         let [sender, receiver] = &mut self.ports;
         while self.frames_under_way < frames && sender.send(&self.frame).expect(HONEST) {
             self.frames_under_way += 1;
+            if self.frames_under_way.is_multiple_of(FRAMES_AT_A_STRETCH) {
+                between();
+            }
         }
         sender.flush().expect(HONEST);
-        let arrived =
-            std::iter::from_fn(|| receiver.receive(&mut self.inbox).expect(HONEST)).count();
+        let mut arrived = 0_usize;
+        while receiver.receive(&mut self.inbox).expect(HONEST).is_some() {
+            arrived += 1;
+            if arrived.is_multiple_of(FRAMES_AT_A_STRETCH) {
+                between();
+            }
+        }
+        between();
         self.frames_under_way -= arrived;
-        [self.disk.turn(reads), arrived]
+        let finished = self.disk.turn(reads);
+        between();
+        [finished, arrived]
     }
 }
 
@@ -77,7 +91,7 @@ impl Quiet {
         if !self.is_waiting && self.since.elapsed() >= PAUSE {
             (wanted[self.kind], self.since, self.is_waiting) = (1, Instant::now(), true);
         }
-        if self.is_waiting && self.vm.turn(wanted) != [0; 2] {
+        if self.is_waiting && self.vm.turn(wanted, || ()) != [0; 2] {
             self.times[self.kind].push(self.since.elapsed());
             (self.kind, self.since, self.is_waiting) = (1 - self.kind, Instant::now(), false);
         }
@@ -97,39 +111,44 @@ pub fn crowds(bench: &Bench, counts: &[usize]) -> Vec<Table> {
         "µs for the quiet VM's frame, p50",
         "µs for the quiet VM's frame, p99",
     ];
-    let contender =
-        |&count| Contender::new(format!("{count} flooding"), move || measure(bench, image, count));
+    let contender = |&count| {
+        Contender::relayed(format!("{count} flooding"), move |relay| {
+            measure(bench, image, count, relay)
+        })
+    };
     bench.compare(&units, &counts.iter().map(contender).collect::<Vec<_>>())
 }
 
-fn measure(bench: &Bench, image: &TestImage, count: usize) -> Vec<f64> {
+fn measure(bench: &Bench, image: &TestImage, count: usize, relay: Relay<'_>) -> Vec<f64> {
+    let directory = image.branch();
     let daemon =
-        bench.start_daemon(image.directory(), &(0..=count).map(Vm::devices).collect::<String>());
+        bench.start_daemon(directory.path(), &(0..=count).map(Vm::devices).collect::<String>());
     let mut crowd: Vec<_> = (0..count).map(|number| Vm::connect(&daemon, number)).collect();
     let vm = Vm::connect(&daemon, count);
     let mut quiet =
         Quiet { vm, kind: 0, since: Instant::now(), is_waiting: false, times: [vec![], vec![]] };
 
-    let [_, figures] = [WARM_UP, 2 * MEASURE].map(|period| {
+    let turns = relay.take_turns(|period| {
         let (start, mut done) = (Instant::now(), vec![[0; 2]; count]);
         while start.elapsed() < period {
             quiet.turn();
             for (vm, done) in crowd.iter_mut().zip(&mut done) {
-                let [reads, frames] = vm.turn([DEPTH, FRAMES_UNDER_WAY]);
+                let [reads, frames] = vm.turn([DEPTH, FRAMES_UNDER_WAY], || quiet.turn());
                 *done = [done[0] + reads, done[1] + frames];
-                // So the thread's other work adds at most one turn to what is timed.
-                quiet.turn();
             }
         }
         let seconds = start.elapsed().as_secs_f64();
-        let [reads, frames] =
-            [0, 1].map(|kind| done.iter().map(|done| done[kind]).sum::<usize>() as f64 / seconds);
-        let totals = done.iter().map(|[reads, frames]| reads + frames);
-        let unfairness =
-            totals.clone().max().unwrap_or(1) as f64 / totals.min().unwrap_or(1) as f64;
-        let latencies = std::mem::take(&mut quiet.times).map(percentiles);
-        [&[(reads + frames) / 1e6, reads / 1e3, frames / 1e6, unfairness], latencies.as_flattened()]
-            .concat()
+        let rates: Vec<_> = done.as_flattened().iter().map(|&it| it as f64 / seconds).collect();
+        (rates, std::mem::take(&mut quiet.times))
     });
-    figures
+    let rates = means(turns.iter().map(|(rates, _)| rates));
+    let vms: &[[f64; 2]] = rates.as_chunks().0;
+    let [reads, frames] = [0, 1].map(|kind| vms.iter().fold(0.0, |sum, vm| sum + vm[kind]));
+    let totals = vms.iter().map(|[reads, frames]| reads + frames);
+    let [best, worst] = [f64::max, f64::min].map(|pick| totals.clone().reduce(pick).unwrap_or(1.0));
+    let latencies = [0, 1].map(|kind| {
+        percentiles(turns.iter().flat_map(|(_, times)| &times[kind]).copied().collect())
+    });
+    [&[(reads + frames) / 1e6, reads / 1e3, frames / 1e6, best / worst], latencies.as_flattened()]
+        .concat()
 }

@@ -5,8 +5,8 @@ use std::time::Instant;
 use gangway_rig::{BlkClient, BlkRequest};
 
 use crate::Bench;
-use crate::bench::{MEASURE, WARM_UP};
 use crate::disks::{IMAGE_LEN, Store, TestImage};
+use crate::relay::{Relay, means};
 use crate::report::Table;
 use crate::rounds::Contender;
 
@@ -24,8 +24,11 @@ const HOG: Tenant = Tenant { keys: "", queues: 16, depth: 32, len: 1 << 20 };
 
 pub fn beside_a_hog(bench: &Bench) -> Vec<Table> {
     let image = &TestImage::new(Store::Tmpfs);
-    let contenders = [("beside 16 queues of 1 MiB", &[READER, HOG][..]), ("alone", &[READER])]
-        .map(|(name, tenants)| Contender::new(name, move || [measure(bench, image, tenants)[0]]));
+    let contenders = [("beside 16 queues of 1 MiB", &[READER, HOG][..]), ("alone", &[READER])].map(
+        |(name, tenants)| {
+            Contender::relayed(name, move |relay| [measure(bench, image, tenants, relay)[0]])
+        },
+    );
     bench.compare(&["k IOPS of 4 KiB"], &contenders)
 }
 
@@ -34,22 +37,23 @@ pub fn weights(bench: &Bench) -> Vec<Table> {
     let image = &TestImage::new(Store::Tmpfs);
     let tenants = [(",weight=1", 16), (",weight=2", 4), (",weight=4", 1)]
         .map(|(keys, queues)| Tenant { keys, queues, depth: 64, len: 16 << 10 });
-    let shares = || {
-        let rates = measure(bench, image, &tenants);
+    let shares = |relay: Relay<'_>| {
+        let rates = measure(bench, image, &tenants, relay);
         let total: f64 = rates.iter().sum();
         [0, 1, 2].map(|at| 100.0 * rates[at] / total / (f64::from(1 << at) / 7.0))
     };
     let units = ["% of its due, weight 1", "% of its due, weight 2", "% of its due, weight 4"];
-    bench.compare(&units, &[Contender::new("gangway", shares)])
+    bench.compare(&units, &[Contender::relayed("gangway", shares)])
 }
 
 /// Returns each tenant's thousands of reads a second.
-fn measure(bench: &Bench, image: &TestImage, tenants: &[Tenant]) -> Vec<f64> {
+fn measure(bench: &Bench, image: &TestImage, tenants: &[Tenant], relay: Relay<'_>) -> Vec<f64> {
     let flag = |(number, it): (usize, &Tenant)| {
         format!("{}{} ", Store::Tmpfs.flag(&number.to_string()).trim(), it.keys)
     };
+    let directory = image.branch();
     let daemon = bench
-        .start_daemon(image.directory(), &tenants.iter().enumerate().map(flag).collect::<String>());
+        .start_daemon(directory.path(), &tenants.iter().enumerate().map(flag).collect::<String>());
     let read = |client: &mut BlkClient, slot, len: usize| {
         let offset = (fastrand::usize(..IMAGE_LEN / len) * len) as u64;
         client.submit(slot, &BlkRequest::Read { offset, parts: std::slice::from_ref(&(0..len)) });
@@ -66,7 +70,7 @@ fn measure(bench: &Bench, image: &TestImage, tenants: &[Tenant]) -> Vec<f64> {
     };
     let (mut clients, mut done): (Vec<_>, _) =
         (tenants.iter().enumerate().map(connect).collect(), Vec::new());
-    let [_, rates] = [WARM_UP, MEASURE].map(|period| {
+    let turns = relay.take_turns(|period| {
         let (start, mut counts) = (Instant::now(), vec![0.0; tenants.len()]);
         while start.elapsed() < period {
             for ((client, tenant), count) in clients.iter_mut().zip(tenants).zip(&mut counts) {
@@ -81,5 +85,5 @@ fn measure(bench: &Bench, image: &TestImage, tenants: &[Tenant]) -> Vec<f64> {
         counts.iter().map(|count| count / start.elapsed().as_secs_f64()).collect()
     });
     clients.iter_mut().for_each(|client| _ = client.wait());
-    rates
+    means(turns.iter())
 }

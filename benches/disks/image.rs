@@ -1,6 +1,6 @@
 //! The images that disks are measured on.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -47,7 +47,7 @@ impl TestImage {
     pub fn new(store: Store) -> Self {
         let mount = (store == Store::Loop).then(|| {
             let memory = tempfile::NamedTempFile::new_in("/dev/shm").expect("no room");
-            memory.as_file().set_len(4 * IMAGE_LEN as u64).expect("no room");
+            memory.as_file().set_len(8 * IMAGE_LEN as u64).expect("no room");
             let device = LoopDevice::new(memory.path(), 512);
             (Mount::ext4(&device), device)
         });
@@ -72,6 +72,13 @@ impl TestImage {
 
     pub fn directory(&self) -> &Path {
         self.directory.path()
+    }
+
+    /// For one backend among several that are up: a directory of its own, with the same image.
+    pub fn branch(&self) -> TempDir {
+        let branch = tempfile::tempdir_in(self.directory()).expect("no room");
+        fs::hard_link(self.path(), branch.path().join("disk.img")).expect("no room");
+        branch
     }
 
     pub fn path(&self) -> PathBuf {

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use gangway_rig::{BlkClient, BlkRequest, random_bytes};
 
 use super::image::{IMAGE_LEN, TestImage};
-use crate::bench::{MEASURE, WARM_UP, percentiles};
+use crate::bench::percentiles;
+use crate::relay::{Relay, means};
 
 pub const READS: Load = Load { len: 4096, depth: 32, laps: 1, writes: false };
 
@@ -31,10 +32,9 @@ impl Load {
         self.depth * self.laps
     }
 
-    /// Each request must succeed, and the last of each slot is compared with the image.
-    pub fn run(self, clients: &mut [BlkClient], image: &TestImage) -> Outcome {
-        let (mut random, mut done) = (fastrand::Rng::with_seed(1), Vec::new());
-        let mut offsets = vec![vec![0; self.slots()]; clients.len()];
+    /// Each request must succeed, and a last batch is compared with the image.
+    pub fn run(self, clients: &mut [BlkClient], image: &TestImage, relay: Relay<'_>) -> Outcome {
+        let (mut random, mut done) = (fastrand::Rng::new(), Vec::new());
         let whole = 0..self.len;
         let mut submit = |client: &mut BlkClient, slot: usize| {
             let offset = (random.usize(..IMAGE_LEN / self.len) * self.len) as u64;
@@ -46,43 +46,42 @@ impl Load {
             offset
         };
         let pattern = random_bytes(fastrand::u64(..), self.len);
-        for (client, offsets) in clients.iter_mut().zip(&mut offsets) {
+        for client in clients.iter_mut() {
             (0..self.slots()).for_each(|slot| client.buffer(slot).copy_from_slice(&pattern));
-            for (slot, offset) in offsets.iter_mut().enumerate().take(self.depth) {
-                *offset = submit(client, slot);
-            }
+            (0..self.depth).for_each(|slot| _ = submit(client, slot));
         }
 
-        let [_, outcome] = [WARM_UP, MEASURE].map(|period| {
+        let turns = relay.take_turns(|period| {
             let (start, mut counts) = (Instant::now(), vec![0.0; clients.len()]);
             let mut times = vec![Duration::ZERO];
             while times[times.len() - 1] < period {
                 let mut any = false;
-                for (number, client) in clients.iter_mut().enumerate() {
+                for (client, count) in clients.iter_mut().zip(&mut counts) {
                     client.poll(&mut done);
                     for (slot, errno) in done.drain(..) {
                         assert_eq!(errno, 0, "a request failed");
-                        let slot = (slot + self.depth) % self.slots();
-                        offsets[number][slot] = submit(client, slot);
-                        counts[number] += 1e-3;
+                        submit(client, (slot + self.depth) % self.slots());
+                        *count += 1e-3;
                         any = true;
                     }
                 }
                 times.extend(any.then(|| start.elapsed()));
             }
             let seconds = start.elapsed().as_secs_f64();
-            let [p50, p99] = percentiles(times.windows(2).map(|pair| pair[1] - pair[0]).collect());
-            Outcome { rates: counts.iter().map(|count| count / seconds).collect(), p50, p99 }
+            (counts.iter().map(|count| count / seconds).collect(), times)
         });
 
         let mut last = Vec::new();
-        for (client, offsets) in clients.iter_mut().zip(offsets) {
+        for client in clients {
             client.wait();
-            last.extend(
-                (0..self.slots()).map(|slot| (offsets[slot], client.buffer(slot).to_vec())),
-            );
+            let offsets: Vec<_> = (0..self.depth).map(|slot| submit(client, slot)).collect();
+            client.wait();
+            last.extend((0..self.depth).map(|slot| (offsets[slot], client.buffer(slot).to_vec())));
         }
         image.assert_holds(last.iter().map(|(offset, block)| (*offset, &block[..])));
-        outcome
+
+        let gaps = turns.iter().flat_map(|(_, times)| times.windows(2).map(|it| it[1] - it[0]));
+        let [p50, p99] = percentiles(gaps.collect());
+        Outcome { rates: means(turns.iter().map(|(rates, _)| rates)), p50, p99 }
     }
 }

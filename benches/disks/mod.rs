@@ -22,46 +22,51 @@ pub use reader::Reader;
 pub use restart::restart;
 
 use crate::Bench;
-use crate::bench::rate;
 use crate::huge_pages::HugePages;
+use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;
 
 pub fn against_peers(bench: &Bench, store: Store, load: Load) -> Vec<Table> {
     let image = &TestImage::new(store);
-    let run = |client: BlkClient| {
-        let Outcome { rates, p50, p99 } = load.run(&mut [client], image);
+    let run = |client: BlkClient, relay: Relay<'_>| {
+        let Outcome { rates, p50, p99 } = load.run(&mut [client], image, relay);
         [rates[0], p50, p99]
     };
-    let connect =
-        |socket| BlkClient::connect(&image.directory().join(socket), 1, load.depth, load.len);
-    let serve = |peer: Command| {
-        let _peer = peers::start(peer, image);
-        run(connect(peers::SOCKET))
+    let connect = |socket: &Path| BlkClient::connect(socket, 1, load.depth, load.len);
+    let serve = |peer: Command, relay: Relay<'_>| {
+        let directory = image.branch();
+        let _peer = peers::start(peer, directory.path());
+        run(connect(&directory.path().join(peers::SOCKET)), relay)
     };
 
-    let mut contenders = vec![Contender::new("gangway", || {
-        let _daemon = bench.start_daemon(image.directory(), &store.flag("disk"));
-        run(connect("disk.sock"))
+    let mut contenders = vec![Contender::relayed("gangway", |relay| {
+        let directory = image.branch();
+        let daemon = bench.start_daemon(directory.path(), &store.flag("disk"));
+        run(connect(&daemon.path("disk.sock")), relay)
     })];
     contenders.extend(peers::storage_daemon_settings(image).into_iter().map(|setting| {
         let name = format!("{} {setting}", peers::STORAGE_DAEMON);
-        Contender::new(name, move || serve(peers::storage_daemon(bench, store, setting)))
+        Contender::relayed(name, move |relay| {
+            serve(peers::storage_daemon(bench, store, setting), relay)
+        })
     }));
     let settings = 1..contenders.len();
     // These two make one blocking call after the other, so other loads would tell nothing new.
     if load.len == READS.len && !load.writes {
-        contenders.push(Contender::new("vhost-user-backend", || serve(peers::stock(bench, store))));
+        contenders.push(Contender::relayed("vhost-user-backend", |relay| {
+            serve(peers::stock(bench, store), relay)
+        }));
         let directory = bench.options.cloud_hypervisor.iter().filter(|_| store != Store::Null);
         contenders.extend(directory.map(|directory| {
-            Contender::new("cloud-hypervisor", || {
-                serve(peers::cloud_hypervisor(bench, directory, store))
+            Contender::relayed("cloud-hypervisor", |relay| {
+                serve(peers::cloud_hypervisor(bench, directory, store), relay)
             })
         }));
     }
     if store.is_direct() {
-        contenders.push(Contender::new("bare io_uring", || {
-            run(BlkClient::open_direct(&image.path(), load.depth, load.len))
+        contenders.push(Contender::relayed("bare io_uring", |relay| {
+            run(BlkClient::open_direct(&image.path(), load.depth, load.len), relay)
         }));
     }
     let units = ["k IOPS", "µs, p50", "µs, p99"];
@@ -81,19 +86,22 @@ fn keep_best(tables: &mut [Table], settings: Range<usize>) {
 /// With our own driver as the client, since libblkio needs memory slots, which SPDK may lack.
 pub fn against_spdk(bench: &Bench, program: &Path, store: Store) -> Vec<Table> {
     let (image, _pages) = (&TestImage::new(store), HugePages::reserve());
-    let run = |socket| {
-        let mut reader = Reader::connect(&image.directory().join(socket));
-        [rate(|| reader.turn(READS.depth)) / 1e3]
+    let run = |socket: &Path, relay: Relay<'_>| {
+        let mut reader = Reader::connect(socket);
+        [relay.rate(|| reader.turn(READS.depth)) / 1e3]
     };
-    let mut contenders = vec![Contender::new("gangway", || {
-        let _daemon = bench.start_daemon(image.directory(), &store.flag("disk"));
-        run("disk.sock")
+    let mut contenders = vec![Contender::relayed("gangway", |relay| {
+        let directory = image.branch();
+        let daemon = bench.start_daemon(directory.path(), &store.flag("disk"));
+        run(&daemon.path("disk.sock"), relay)
     })];
     let drivers: &[&str] = if store == Store::Null { &["null"] } else { &["aio", "uring"] };
     contenders.extend(drivers.iter().map(|driver| {
-        Contender::new(format!("SPDK {driver}"), move || {
-            let _peer = peers::start(peers::spdk(bench, program, image, driver), image);
-            run(peers::SOCKET)
+        Contender::relayed(format!("SPDK {driver}"), move |relay| {
+            let directory = image.branch();
+            let directory = directory.path();
+            let _peer = peers::start(peers::spdk(bench, program, directory, driver), directory);
+            run(&directory.join(peers::SOCKET), relay)
         })
     }));
     let mut tables = bench.compare(&["k IOPS"], &contenders);
@@ -103,27 +111,30 @@ pub fn against_spdk(bench: &Bench, program: &Path, store: Store) -> Vec<Table> {
 
 /// Compares one disk alone with `busy` disks beside `idle` ones. All are connected, on one poller.
 pub fn many(bench: &Bench, store: Store, busy: usize, idle: usize) -> Vec<Table> {
-    let image = TestImage::new(store);
-    let measure = |busy: usize, idle: usize, load: Load| {
-        let disks: String =
-            (0..busy + idle).map(|number| store.flag(&number.to_string())).collect();
-        let daemon = bench.start_daemon(image.directory(), &disks);
-        let connect = |number| {
-            BlkClient::connect(&daemon.path(&format!("{number}.sock")), 1, load.slots(), load.len)
-        };
-        let mut clients: Vec<_> = (0..busy + idle).map(connect).collect();
-        let mut rates = load.run(&mut clients[..busy], &image).rates;
-        rates.sort_by(f64::total_cmp);
-        [rates.iter().sum(), rates[busy - 1] / rates[0]]
+    let image = &TestImage::new(store);
+    let contender = |name: &str, busy: usize, idle: usize, load: Load| {
+        Contender::relayed(name, move |relay| {
+            let disks: String =
+                (0..busy + idle).map(|number| store.flag(&number.to_string())).collect();
+            let directory = image.branch();
+            let daemon = bench.start_daemon(directory.path(), &disks);
+            let connect = |number| {
+                let socket = daemon.path(&format!("{number}.sock"));
+                BlkClient::connect(&socket, 1, load.slots(), load.len)
+            };
+            let mut clients: Vec<_> = (0..busy + idle).map(connect).collect();
+            let mut rates = load.run(&mut clients[..busy], image, relay).rates;
+            rates.sort_by(f64::total_cmp);
+            [rates.iter().sum(), rates[busy - 1] / rates[0]]
+        })
     };
     let mut contenders = vec![
-        Contender::new(format!("{busy} busy and {idle} idle"), || measure(busy, idle, READS)),
-        Contender::new("one alone", || measure(1, 0, READS)),
+        contender(&format!("{busy} busy and {idle} idle"), busy, idle, READS),
+        contender("one alone", 1, 0, READS),
     ];
     if busy > 1 {
         // One disk's buffers stay in the CPU's cache, and those of many cannot.
-        let load = Load { laps: busy, ..READS };
-        contenders.push(Contender::new("one with as many buffers", move || measure(1, 0, load)));
+        contenders.push(contender("one with as many buffers", 1, 0, Load { laps: busy, ..READS }));
     }
     bench.compare(&["k IOPS", "best served disk over the worst"], &contenders)
 }

@@ -15,17 +15,14 @@ use crate::Bench;
 pub const SOCKET: &str = "peer.sock";
 pub const STORAGE_DAEMON: &str = "qemu-storage-daemon";
 
-pub fn start(peer: Command, image: &TestImage) -> Process {
-    let socket = image.directory().join(SOCKET);
-    // The last peer may have left it behind.
-    let _ = fs::remove_file(&socket);
-    let mut peer = Process::spawn(peer, image.directory(), "peer");
-    let sockets = format!("/proc/{}/net/unix", peer.id());
-    // The flags of a socket that listens.
-    let is_ours = |line: &str| line.contains(" 00010000 ") && line.ends_with(SOCKET);
-    peer.wait_until_ready(|_| {
-        fs::read_to_string(&sockets).is_ok_and(|all| all.lines().any(is_ours))
-    });
+pub fn start(peer: Command, directory: &Path) -> Process {
+    let listeners = || {
+        let sockets = fs::read_to_string("/proc/thread-self/net/unix").expect("/proc is mounted");
+        // The flags of a socket that listens.
+        sockets.lines().filter(|it| it.contains(" 00010000 ") && it.ends_with(SOCKET)).count()
+    };
+    let (before, mut peer) = (listeners(), Process::spawn(peer, directory, "peer"));
+    peer.wait_until_ready(|_| listeners() > before);
     peer
 }
 
@@ -43,8 +40,11 @@ pub fn storage_daemon_settings(image: &TestImage) -> Vec<&'static str> {
 }
 
 pub fn storage_daemon(bench: &Bench, store: Store, setting: &str) -> Command {
-    let driver =
-        if store == Store::Null { "null-co,size=1073741824" } else { "file,filename=disk.img" };
+    let driver = if store == Store::Null {
+        "null-co,size=1073741824"
+    } else {
+        "file,filename=disk.img,locking=off"
+    };
     storage_daemon_on(bench, &format!("{driver},{setting}"))
 }
 
@@ -79,7 +79,7 @@ pub fn cloud_hypervisor(bench: &Bench, directory: &Path, store: Store) -> Comman
 }
 
 /// `driver` is `aio` or `uring`, or `null` for that store. It takes huge pages.
-pub fn spdk(bench: &Bench, program: &Path, image: &TestImage, driver: &str) -> Command {
+pub fn spdk(bench: &Bench, program: &Path, directory: &Path, driver: &str) -> Command {
     let disk = match driver {
         "null" => json!({ "name": "disk", "block_size": 512, "num_blocks": 1 << 21 }),
         _ => json!({ "name": "disk", "block_size": 512, "filename": "disk.img" }),
@@ -89,13 +89,13 @@ pub fn spdk(bench: &Bench, program: &Path, image: &TestImage, driver: &str) -> C
         subsystem("bdev", &format!("bdev_{driver}_create"), disk),
         subsystem("vhost_blk", "vhost_create_blk_controller", json!({ "ctrlr": SOCKET, "dev_name": "disk" })),
     ] });
-    fs::write(image.directory().join("spdk.json"), config.to_string()).expect("there is room");
+    fs::write(directory.join("spdk.json"), config.to_string()).expect("there is room");
     let arguments = format!(
         "--cpumask [{}] --mem-size 512 --single-file-segments --env-context=--in-memory --no-pci --iova-mode va \
          --json spdk.json --rpc-socket rpc.sock --disable-cpumask-locks -S .",
         bench.backend_cpu
     );
     let mut peer = bench.peer(program, &arguments);
-    peer.env("RUNTIME_DIRECTORY", image.directory());
+    peer.env("RUNTIME_DIRECTORY", directory);
     peer
 }

@@ -1,56 +1,59 @@
 //! qcow2 images, against qemu-storage-daemon.
 
-use std::time::Instant;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use gangway_rig::{BlkClient, BlkRequest, command, random_bytes, run};
 
 use super::{IMAGE_LEN, READS, Store, TestImage, keep_best, peers};
 use crate::Bench;
+use crate::relay::{Relay, WHOLE_RELAY};
 use crate::report::Table;
 use crate::rounds::Contender;
 
 const CLUSTER_LEN: usize = 64 << 10;
 
-fn qemu_img(image: &TestImage, line: &str) {
-    run(command("qemu-img", line).current_dir(image.directory()));
+fn connect(socket: &Path) -> BlkClient {
+    BlkClient::connect(socket, 1, READS.depth, READS.len)
 }
 
-/// Each serves top.qcow2 to `load`, after `prepare`.
+/// Each serves `load` a fresh overlay on disk.img, or a copy of that.
 fn contenders<'a>(
     bench: &'a Bench,
     image: &'a TestImage,
-    prepare: &'a dyn Fn(),
-    load: &'a dyn Fn(BlkClient) -> f64,
+    is_overlay: bool,
+    load: &'a dyn Fn(BlkClient, Relay<'_>) -> f64,
 ) -> Vec<Contender<'a>> {
-    let connect =
-        |socket| BlkClient::connect(&image.directory().join(socket), 1, READS.depth, READS.len);
+    let prepare = move || {
+        let directory = image.branch();
+        let line = match is_overlay {
+            true => "create -f qcow2 -b disk.img -F raw top.qcow2",
+            false => "convert -t writeback -f raw -O qcow2 disk.img top.qcow2",
+        };
+        run(command("qemu-img", line).current_dir(directory.path()));
+        directory
+    };
     let direct = if image.store.is_direct() { "on" } else { "off" };
-    let mut contenders = vec![Contender::new("gangway", move || {
-        prepare();
+    let mut contenders = vec![Contender::relayed("gangway", move |relay| {
+        let directory = prepare();
         let disk =
             format!("--blk socket=disk.sock,path=top.qcow2,format=qcow2,backing=.,direct={direct}");
-        let _daemon = bench.start_daemon(image.directory(), &disk);
-        [load(connect("disk.sock"))]
+        let daemon = bench.start_daemon(directory.path(), &disk);
+        [load(connect(&daemon.path("disk.sock")), relay)]
     })];
     contenders.extend(peers::storage_daemon_settings(image).into_iter().map(|setting| {
-        Contender::new(format!("{} {setting}", peers::STORAGE_DAEMON), move || {
-            prepare();
-            let file = |prefix| {
-                setting.split(',').map(|key| format!(",{prefix}file.{key}")).collect::<String>()
+        Contender::relayed(format!("{} {setting}", peers::STORAGE_DAEMON), move |relay| {
+            let file = |prefix, name| {
+                let keys = format!("driver=file,filename={name},{setting}");
+                keys.split(',').map(|key| format!(",{prefix}file.{key}")).collect::<String>()
             };
-            let has_base =
-                run(command("qemu-img", "info top.qcow2").current_dir(image.directory()))
-                    .contains("backing");
-            let base = if has_base {
-                file("backing.")
-                    + ",backing.driver=raw,backing.file.driver=file,backing.file.filename=disk.img"
-            } else {
-                String::new()
-            };
-            let driver =
-                format!("qcow2,file.driver=file,file.filename=top.qcow2{}{base}", file(""));
-            let _peer = peers::start(peers::storage_daemon_on(bench, &driver), image);
-            [load(connect(peers::SOCKET))]
+            let mut driver = format!("qcow2{}", file("", "top.qcow2"));
+            if is_overlay {
+                driver += &format!(",backing.driver=raw{}", file("backing.", "disk.img"));
+            }
+            let directory = prepare();
+            let _peer = peers::start(peers::storage_daemon_on(bench, &driver), directory.path());
+            [load(connect(&directory.path().join(peers::SOCKET)), relay)]
         })
     }));
     contenders
@@ -59,13 +62,13 @@ fn contenders<'a>(
 /// Of an image that is fully allocated, and in the page cache.
 pub fn reads(bench: &Bench) -> Vec<Table> {
     let image = &TestImage::new(Store::Cached);
-    qemu_img(image, "convert -t writethrough -f raw -O qcow2 disk.img top.qcow2");
-    let load = |client| READS.run(&mut [client], image).rates[0];
-    let mut contenders = contenders(bench, image, &|| (), &load);
+    let load = |client, relay: Relay<'_>| READS.run(&mut [client], image, relay).rates[0];
+    let mut contenders = contenders(bench, image, false, &load);
     let settings = 1..contenders.len();
-    contenders.push(Contender::new("gangway, raw", || {
-        let daemon = bench.start_daemon(image.directory(), &image.store.flag("disk"));
-        [load(BlkClient::connect(&daemon.path("disk.sock"), 1, READS.depth, READS.len))]
+    contenders.push(Contender::relayed("gangway, raw", |relay| {
+        let directory = image.branch();
+        let daemon = bench.start_daemon(directory.path(), &image.store.flag("disk"));
+        [load(connect(&daemon.path("disk.sock")), relay)]
     }));
     let mut tables = bench.compare(&["k IOPS"], &contenders);
     keep_best(&mut tables, settings);
@@ -75,34 +78,37 @@ pub fn reads(bench: &Bench) -> Vec<Table> {
 /// Writes 4 KiB into each cluster of a fresh overlay, in a random order, and then flushes. The base is full of data.
 pub fn first_writes(bench: &Bench, store: Store) -> Vec<Table> {
     let image = &TestImage::new(store);
-    let prepare = || qemu_img(image, "create -f qcow2 -b disk.img -F raw top.qcow2");
-    let load = |mut client: BlkClient| {
+    let load = |mut client: BlkClient, relay: Relay<'_>| {
         let mut offsets: Vec<u64> = (0..IMAGE_LEN as u64).step_by(CLUSTER_LEN).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut offsets);
         (0..READS.depth)
             .for_each(|slot| client.buffer(slot).copy_from_slice(&random_bytes(1, READS.len)));
-        let (start, count, mut done) =
-            (Instant::now(), offsets.len(), Vec::from_iter((0..READS.depth).map(|slot| (slot, 0))));
-        while !offsets.is_empty() {
-            for ((slot, errno), offset) in done.drain(..).zip(std::iter::from_fn(|| offsets.pop()))
-            {
-                assert_eq!(errno, 0, "a request failed");
-                client.submit(
-                    slot,
-                    &BlkRequest::Write { offset, parts: std::slice::from_ref(&(0..READS.len)) },
-                );
+        let (count, mut time) = (offsets.len(), Duration::ZERO);
+        let mut done = Vec::from_iter((0..READS.depth).map(|slot| (slot, 0)));
+        // The work has an end, so each turn does its part of it, and all of the time counts.
+        relay.take_turns(|period| {
+            let part = (count as f64 * period.div_duration_f64(WHOLE_RELAY)).ceil() as usize;
+            let (start, mut wanted) = (Instant::now(), part.min(offsets.len()));
+            while wanted > 0 {
+                client.poll(&mut done);
+                for (slot, errno) in done.drain(..wanted.min(done.len())) {
+                    assert_eq!(errno, 0, "a request failed");
+                    let offset = offsets.pop().expect("so many are left");
+                    let parts = std::slice::from_ref(&(0..READS.len));
+                    client.submit(slot, &BlkRequest::Write { offset, parts });
+                    wanted -= 1;
+                }
             }
-            client.poll(&mut done);
-        }
+            time += start.elapsed();
+        });
+        let start = Instant::now();
         done.extend(client.wait());
         client.submit(0, &BlkRequest::Flush);
-        assert!(
-            done.into_iter().chain(client.wait()).all(|(_, errno)| errno == 0),
-            "a request failed"
-        );
-        count as f64 / start.elapsed().as_secs_f64() / 1e3
+        done.extend(client.wait());
+        assert!(offsets.is_empty() && done.iter().all(|(_, errno)| *errno == 0));
+        count as f64 / (time + start.elapsed()).as_secs_f64() / 1e3
     };
-    let contenders = contenders(bench, image, &prepare, &load);
+    let contenders = contenders(bench, image, true, &load);
     let mut tables = bench.compare(&["k IOPS"], &contenders);
     keep_best(&mut tables, 1..contenders.len());
     tables

@@ -10,9 +10,10 @@ use super::gigabits_a_second;
 use super::sink::{self, RING_SIZE, Sink};
 use super::stream::{self, SEGMENT_LEN};
 use crate::Bench;
-use crate::bench::{MEASURE, WARM_UP, scratch};
+use crate::bench::scratch;
 use crate::huge_pages::HugePages;
 use crate::ports::{SETTLE, SPLIT, million_a_second, start_dpdk};
+use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;
 
@@ -41,38 +42,38 @@ const UDP: Race = Race {
 
 impl Race<'_> {
     /// Races ports that have an address filter against ports that have none.
-    fn run_filtered(&self, bench: &Bench, load: impl Fn(&Path) -> f64) -> Vec<Table> {
+    fn run_filtered(&self, bench: &Bench, load: impl Fn(&Path, Relay<'_>) -> f64) -> Vec<Table> {
         // testpmd's flows come from the last.
         const FILTER: &str = ".sock,ip=192.0.2.1,ip=2001:db8::1,ip=198.18.0.0/15";
         let (_pages, load) = (HugePages::reserve(), &load);
         let contenders = [("with ip=", FILTER), ("without", ".sock")].map(|(name, keys)| {
-            Contender::new(name, move || {
+            Contender::relayed(name, move |relay| {
                 let directory = scratch();
                 let _daemon =
                     bench.start_daemon(directory.path(), &self.ports.replace(".sock", keys));
-                [load(directory.path())]
+                [load(directory.path(), relay)]
             })
         });
         bench.compare(&[self.unit], &contenders)
     }
 
-    fn run(&self, bench: &Bench, load: impl Fn(&Path) -> f64) -> Vec<Table> {
+    fn run(&self, bench: &Bench, load: impl Fn(&Path, Relay<'_>) -> f64) -> Vec<Table> {
         let _pages = HugePages::reserve();
         let (load, pairs) = (&load, self.pairs);
-        let mut contenders = vec![Contender::new("gangway", || {
+        let mut contenders = vec![Contender::relayed("gangway", |relay| {
             let directory = scratch();
             let _daemon = bench.start_daemon(directory.path(), self.ports);
-            [load(directory.path())]
+            [load(directory.path(), relay)]
         })];
         contenders.extend(DPDK_SETTINGS.iter().map(|setting| {
-            Contender::new(format!("DPDK, {setting}"), move || {
+            Contender::relayed(format!("DPDK, {setting}"), move |relay| {
                 let directory = scratch();
                 // Without `tso`, it would not offer Linux's features.
                 let [a, b] = ["net_vhost0,iface=a.sock", "net_vhost1,iface=b.sock"]
                     .map(|port| format!("{port},queues={pairs},tso=1"));
                 let arguments = format!("--rxq={pairs} --txq={pairs} {setting}");
                 let _peer = start_dpdk(bench, directory.path(), [&a, &b], &arguments);
-                [load(directory.path())]
+                [load(directory.path(), relay)]
             })
         }));
         bench.compare(&[self.unit], &contenders)
@@ -89,7 +90,7 @@ pub fn filtered_tcp(bench: &Bench) -> Vec<Table> {
 }
 
 /// Returns the payload that gets from a.sock to b.sock, in Gbit/s.
-fn pump(directory: &Path) -> f64 {
+fn pump(directory: &Path, relay: Relay<'_>) -> f64 {
     let mut sink = Sink::connect(&directory.join("b.sock"));
     let mut source = sink::connect(&directory.join("a.sock"));
     // A frame for each descriptor, so that the sender writes nothing but the ring's index.
@@ -100,7 +101,7 @@ fn pump(directory: &Path) -> f64 {
     sleep(SETTLE);
 
     let mut sent = 0;
-    let [_, rate] = [WARM_UP, MEASURE].map(|period| {
+    let rate = relay.mean(|period| {
         let (start, before) = (Instant::now(), sink.payload);
         while start.elapsed() < period {
             sink.poll();
@@ -118,14 +119,14 @@ fn pump(directory: &Path) -> f64 {
 
 /// UDP of many flows, which cannot be merged, with DPDK's virtio-user as the client.
 pub fn two_pairs(bench: &Bench, frame_len: usize) -> Vec<Table> {
-    UDP.run(bench, |directory| circulate(bench, directory, frame_len))
+    UDP.run(bench, |directory, relay| circulate(bench, directory, frame_len, relay))
 }
 
 pub fn filtered_udp(bench: &Bench) -> Vec<Table> {
-    UDP.run_filtered(bench, |directory| circulate(bench, directory, 64))
+    UDP.run_filtered(bench, |directory, relay| circulate(bench, directory, 64, relay))
 }
 
-fn circulate(bench: &Bench, directory: &Path, frame_len: usize) -> f64 {
+fn circulate(bench: &Bench, directory: &Path, frame_len: usize, relay: Relay<'_>) -> f64 {
     /// TCP and UDP checksums, and large TCP frames. A port that cannot negotiate them does not start.
     const OFFLOADS: &str = "--rx-offloads=0x1c --tx-offloads=0x2c";
     let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Huge);
@@ -138,7 +139,7 @@ fn circulate(bench: &Bench, directory: &Path, frame_len: usize) -> f64 {
     sleep(SETTLE);
     // That makes 256 frames, which fit any one ring, so none is dropped.
     client.circulate_bursts(2);
-    let rate = million_a_second(|| client.received());
+    let rate = million_a_second(relay, || client.received());
 
     let queues = client.stop();
     let total: u64 = queues.iter().sum();

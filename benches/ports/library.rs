@@ -14,8 +14,9 @@ use gangway_rig::{Pages, VirtioUser, testpmd};
 
 use super::{PACKED, PACKED_IN_ORDER, SETTLE, SPLIT_IN_ORDER, million_a_second, start_client};
 use crate::Bench;
-use crate::bench::{rate, scratch};
+use crate::bench::scratch;
 use crate::huge_pages::HugePages;
+use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;
 
@@ -31,55 +32,72 @@ pub enum Subject {
     Driver,
 }
 
+type Layer = fn([Port; 2], Traffic, Relay<'_>) -> f64;
+
+#[derive(Clone, Copy)]
+struct Traffic {
+    frame_len: usize,
+    under_way: usize,
+}
+
+impl Traffic {
+    /// `client` returns the echoes a second.
+    fn contender<'a>(
+        self,
+        bench: &'a Bench,
+        name: impl Into<String>,
+        client: impl Fn(&Path, Relay<'_>) -> f64 + 'a,
+    ) -> Contender<'a> {
+        const PORTS: &str =
+            "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01";
+        Contender::relayed(name, move |relay| {
+            let directory = scratch();
+            let _daemon = bench.start_daemon(directory.path(), PORTS);
+            let million_echoes = client(directory.path(), relay) / 1e6;
+            [if self.under_way == 1 { 2.0 / million_echoes } else { million_echoes }]
+        })
+    }
+}
+
 /// `under_way` is 1, or a multiple of two bursts.
 pub fn udp_echo(bench: &Bench, subject: Subject, frame_len: usize, under_way: usize) -> Vec<Table> {
     let _pages = HugePages::reserve();
-    let contender = |name: String, client: Box<dyn Fn(&Path) -> f64>| {
-        Contender::new(name, move || {
-            let directory = scratch();
-            let ports = "--net socket=a.sock,mac=02:00:00:00:01:00 --net socket=b.sock,mac=02:00:00:00:01:01";
-            let _daemon = bench.start_daemon(directory.path(), ports);
-            let million_echoes = client(directory.path());
-            [if under_way == 1 { 2.0 / million_echoes } else { million_echoes }]
-        })
-    };
-    let ours = |name: &str, client: fn([Port; 2], usize, usize) -> f64| {
-        contender(
-            name.into(),
-            Box::new(move |directory| client(open(directory), frame_len, under_way) / 1e6),
-        )
-    };
-    let echo = move |mut client: VirtioUser| {
+    let traffic = Traffic { frame_len, under_way };
+    let echo = |mut client: VirtioUser, relay: Relay<'_>| {
         sleep(SETTLE);
         client.echo(under_way);
-        million_a_second(|| client.received())
-    };
-    let dpdk = |ring: &'static str| {
-        let client = move |directory: &Path| {
-            echo(start_client(bench, directory, &SOCKETS, frame_len, ring, "loop"))
-        };
-        contender(format!("DPDK, {ring}"), Box::new(client))
-    };
-    let driver = move |directory: &Path| {
-        let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Huge);
-        let arguments = format!("--txpkts={frame_len} --port-topology=loop");
-        echo(VirtioUser::start_on_our_driver(testpmd, directory, &SOCKETS, &arguments))
+        1e6 * million_a_second(relay, || client.received())
     };
     let mut contenders = vec![match subject {
-        Subject::Driver => contender("DPDK, our driver".into(), Box::new(driver)),
-        Subject::Library => contender(
-            "library, bursts".into(),
-            Box::new(move |directory| bursts(directory, frame_len, under_way) / 1e6),
-        ),
+        Subject::Driver => traffic.contender(bench, "DPDK, our driver", |directory, relay| {
+            let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Huge);
+            let arguments = format!("--txpkts={frame_len} --port-topology=loop");
+            echo(VirtioUser::start_on_our_driver(testpmd, directory, &SOCKETS, &arguments), relay)
+        }),
+        Subject::Library => traffic.contender(bench, "library, bursts", |directory, relay| {
+            bursts(directory, traffic, relay)
+        }),
     }];
-    contenders.extend([SPLIT_IN_ORDER, PACKED, PACKED_IN_ORDER].map(dpdk));
-    let layers = [
-        ours("library, frames", frames),
-        ours("library, frames in ESP", |ports, len, count| frames(protect(ports), len, count)),
-        ours("library, sockets", sockets),
-        ours("library, sockets in ESP", |ports, len, count| sockets(protect(ports), len, count)),
+    contenders.extend([SPLIT_IN_ORDER, PACKED, PACKED_IN_ORDER].map(|ring| {
+        traffic.contender(bench, format!("DPDK, {ring}"), move |directory, relay| {
+            echo(start_client(bench, directory, &SOCKETS, frame_len, ring, "loop"), relay)
+        })
+    }));
+    let layers: [(&str, Layer); 4] = [
+        ("library, frames", frames),
+        ("library, frames in ESP", |ports, traffic, relay| frames(protect(ports), traffic, relay)),
+        ("library, sockets", sockets),
+        ("library, sockets in ESP", |ports, traffic, relay| {
+            sockets(protect(ports), traffic, relay)
+        }),
     ];
-    contenders.extend(layers.into_iter().filter(|_| matches!(subject, Subject::Library)));
+    if matches!(subject, Subject::Library) {
+        contenders.extend(layers.map(|(name, layer)| {
+            traffic.contender(bench, name, move |directory, relay| {
+                layer(open(directory), traffic, relay)
+            })
+        }));
+    }
     bench.compare(&[if under_way == 1 { "µs a round trip" } else { "Mpps" }], &contenders)
 }
 
@@ -124,7 +142,7 @@ fn turn_round(frame: &mut [u8]) {
     }
 }
 
-fn bursts(directory: &Path, frame_len: usize, under_way: usize) -> f64 {
+fn bursts(directory: &Path, Traffic { frame_len, under_way }: Traffic, relay: Relay<'_>) -> f64 {
     let mut pairs = SOCKETS.map(|socket| {
         let address = Address::Socket(directory.join(socket));
         Port::open_queues(&address, 1, MAX_FRAME_LEN).expect(HONEST).remove(0)
@@ -133,7 +151,7 @@ fn bursts(directory: &Path, frame_len: usize, under_way: usize) -> f64 {
         assert_eq!(pairs[side].1.send([[&datagram(side, frame_len)[..]]]).expect(HONEST), 1);
     }
     let mut frames = [([0; MAX_FRAME_LEN], 0); BURST];
-    rate(|| {
+    relay.rate(|| {
         let echo = |(rx, tx): &mut (ReceiveQueue, SendQueue)| {
             let mut count = 0;
             for ((frame, len), mut arrival) in frames.iter_mut().zip(rx.receive().expect(HONEST)) {
@@ -146,12 +164,16 @@ fn bursts(directory: &Path, frame_len: usize, under_way: usize) -> f64 {
     })
 }
 
-fn frames(mut links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 {
+fn frames(
+    mut links: [impl Link; 2],
+    Traffic { frame_len, under_way }: Traffic,
+    relay: Relay<'_>,
+) -> f64 {
     for side in (0..under_way).map(|number| number % 2) {
         assert!(links[side].send(&datagram(side, frame_len)).expect(HONEST));
     }
     let mut frame = [0; MAX_FRAME_LEN];
-    rate(|| {
+    relay.rate(|| {
         let mut count = 0;
         for link in &mut links {
             for _ in 0..BURST {
@@ -165,7 +187,11 @@ fn frames(mut links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 
     })
 }
 
-fn sockets(links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 {
+fn sockets(
+    links: [impl Link; 2],
+    Traffic { frame_len, under_way }: Traffic,
+    relay: Relay<'_>,
+) -> f64 {
     let mut sides = 0..;
     let mut ends = links.map(|link| {
         let mut stack = Stack::new(link, host(sides.next().unwrap_or(0))).expect("that is a host");
@@ -178,7 +204,7 @@ fn sockets(links: [impl Link; 2], frame_len: usize, under_way: usize) -> f64 {
             .send_to(socket, &datagram, SocketAddrV4::new(host(1 - side).address, 7))
             .expect("there is room");
     }
-    rate(|| {
+    relay.rate(|| {
         let mut count = 0;
         for (socket, stack) in &mut ends {
             stack.poll().expect(HONEST);

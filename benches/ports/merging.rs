@@ -8,7 +8,8 @@ use gangway_rig::frames::{Flow, mac};
 use gangway_rig::nic::{Nic, OFFLOADS};
 
 use crate::Bench;
-use crate::bench::{MEASURE, WARM_UP, percentiles, scratch};
+use crate::bench::{percentiles, scratch};
+use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;
 
@@ -34,18 +35,18 @@ fn with_link<R>(
     measure(&daemon, nics)
 }
 
-/// Repeats `step` through the warm-up and the measurement, and returns its median in the latter, in µs.
-fn median(mut step: impl FnMut() -> Duration) -> f64 {
-    let [_, times] = [WARM_UP, MEASURE].map(|period| {
+/// Repeats `step`, and returns the median of its results, in µs.
+fn median(relay: Relay<'_>, mut step: impl FnMut() -> Duration) -> f64 {
+    let turns = relay.take_turns(|period| {
         let start = Instant::now();
         std::iter::from_fn(|| (start.elapsed() < period).then(&mut step)).collect::<Vec<_>>()
     });
-    percentiles(times)[0]
+    percentiles(turns.concat())[0]
 }
 
 /// The flows take turns, a segment each. Ten are merged fully, and ten thousand not at all.
 pub fn many_flows(bench: &Bench, payload_len: usize) -> Vec<Table> {
-    let cost = |flows: usize| {
+    let cost = |flows: usize, relay: Relay<'_>| {
         with_link(bench, "", RING_SIZE, |daemon, [mut sender, mut receiver]| {
             let stage = |number: usize| {
                 let (flow, turn) =
@@ -57,7 +58,7 @@ pub fn many_flows(bench: &Bench, payload_len: usize) -> Vec<Table> {
                 ))
             };
             let buffers: Vec<_> = (0..SEGMENTS).map(stage).collect();
-            let time = median(|| {
+            let time = median(relay, || {
                 suppress_interrupts([&mut sender, &mut receiver]);
                 let before = daemon.cpu_time();
                 sender.offer(buffers.iter().copied());
@@ -78,7 +79,10 @@ pub fn many_flows(bench: &Bench, payload_len: usize) -> Vec<Table> {
     };
     bench.compare(
         &["ns a segment", "MiB of the daemon's own memory"],
-        &[Contender::new("10,000 flows", || cost(10_000)), Contender::new("10 flows", || cost(10))],
+        &[
+            Contender::relayed("10,000 flows", |relay| cost(10_000, relay)),
+            Contender::relayed("10 flows", |relay| cost(10, relay)),
+        ],
     )
 }
 
@@ -92,7 +96,7 @@ fn suppress_interrupts(nics: [&mut Nic; 2]) {
 
 /// One thread plays both ends, each of which sends a pushed segment of 100 bytes when it has got one.
 pub fn round_trips(bench: &Bench) -> Vec<Table> {
-    let latency = |options| {
+    let latency = |options, relay: Relay<'_>| {
         with_link(bench, options, 256, |_, [mut client, mut server]| {
             let request = Flow { ipv6: false, port: 1 }.segment(0, 0..100, |tcp| tcp.psh = true);
             let response = [&mac(1), &mac(2), &request[12..]].concat();
@@ -102,7 +106,7 @@ pub fn round_trips(bench: &Bench) -> Vec<Table> {
                 while to.discard() == 0 {}
                 while from.tx.ring.pop().expect("the device is honest").is_some() {}
             };
-            let time = median(|| {
+            let time = median(relay, || {
                 suppress_interrupts([&mut client, &mut server]);
                 let start = Instant::now();
                 pass(&mut client, &mut server, request);
@@ -115,8 +119,8 @@ pub fn round_trips(bench: &Bench) -> Vec<Table> {
     bench.compare(
         &["µs a round trip"],
         &[
-            Contender::new("coalesce=on", || latency("")),
-            Contender::new("coalesce=off", || latency(",coalesce=off")),
+            Contender::relayed("coalesce=on", |relay| latency("", relay)),
+            Contender::relayed("coalesce=off", |relay| latency(",coalesce=off", relay)),
         ],
     )
 }

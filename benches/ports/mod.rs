@@ -12,8 +12,9 @@ pub use library::{Subject, udp_echo};
 pub use merging::{many_flows, round_trips};
 
 use crate::Bench;
-use crate::bench::{MEASURE, WARM_UP, scratch};
+use crate::bench::scratch;
 use crate::huge_pages::HugePages;
+use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;
 
@@ -28,22 +29,22 @@ const FIRST_PORT: &str = "--net socket=a.sock,mac=02:00:00:00:01:00";
 
 pub fn port_to_port(bench: &Bench, frame_len: usize, ring: &str) -> Vec<Table> {
     let second_port = ["--net socket=b.sock,mac=02:00:00:00:01:01", "net_vhost1,iface=b.sock"];
-    race(bench, second_port, None, |directory| {
+    race(bench, second_port, None, |directory, relay| {
         let mut client =
             start_client(bench, directory, &["a.sock", "b.sock"], frame_len, ring, "paired");
         sleep(SETTLE);
         client.circulate();
-        million_a_second(|| client.received())
+        million_a_second(relay, || client.received())
     })
 }
 
 /// The frames are for no address of the host, so it drops each as soon as it has counted it.
 pub fn into_tap(bench: &Bench, frame_len: usize) -> Vec<Table> {
     let second_port = ["--uplink tap=tap0", "net_tap0,iface=tap0"];
-    race(bench, second_port, bench.options.cloud_hypervisor.as_deref(), |directory| {
+    race(bench, second_port, bench.options.cloud_hypervisor.as_deref(), |directory, _| {
         let mut client = start_client(bench, directory, &["a.sock"], frame_len, SPLIT, "paired");
         client.flood();
-        million_a_second(|| (bench.network.received("tap0"), Instant::now()))
+        million_a_second(Relay::ALONE, || (bench.network.received("tap0"), Instant::now()))
     })
 }
 
@@ -52,22 +53,22 @@ fn race(
     bench: &Bench,
     [ours, theirs]: [&str; 2],
     cloud_hypervisor: Option<&Path>,
-    load: impl Fn(&Path) -> f64,
+    load: impl Fn(&Path, Relay<'_>) -> f64,
 ) -> Vec<Table> {
     let _pages = HugePages::reserve();
-    let gangway = Contender::new("gangway", || {
+    let gangway = Contender::relayed("gangway", |relay| {
         let directory = scratch();
         let _daemon = bench.start_daemon(directory.path(), &format!("{FIRST_PORT} {ours}"));
-        [load(directory.path())]
+        [load(directory.path(), relay)]
     });
-    let dpdk = Contender::new("DPDK", || {
+    let dpdk = Contender::relayed("DPDK", |relay| {
         let directory = scratch();
         let _peer = start_dpdk(bench, directory.path(), ["net_vhost0,iface=a.sock", theirs], "");
-        [load(directory.path())]
+        [load(directory.path(), relay)]
     });
     let mut contenders = vec![gangway, dpdk];
     contenders.extend(cloud_hypervisor.map(|programs| {
-        Contender::new("cloud-hypervisor", || {
+        Contender::relayed("cloud-hypervisor", |relay| {
             // A TAP outlives its last backend for a moment, and this one would not wait.
             wait_until("the TAP is free", || !bench.network.ip("link").contains("tap0"));
             let directory = scratch();
@@ -75,7 +76,7 @@ fn race(
                 bench.peer(programs.join("vhost_user_net"), "--net-backend socket=a.sock,tap=tap0");
             let mut peer = Process::spawn(peer, directory.path(), "peer");
             peer.wait_until_ready(|_| directory.path().join("a.sock").exists());
-            [load(directory.path())]
+            [load(directory.path(), relay)]
         })
     }));
     bench.compare(&["Mpps"], &contenders)
@@ -106,11 +107,11 @@ fn start_client(
     VirtioUser::start(testpmd, directory, sockets, &options, &arguments)
 }
 
-pub fn million_a_second(mut count: impl FnMut() -> (u64, Instant)) -> f64 {
-    sleep(WARM_UP);
-    let (before, start) = count();
-    sleep(MEASURE);
-    let (after, end) = count();
-    assert!(after > before, "no frames are getting through");
-    (after - before) as f64 / (end - start).as_secs_f64() / 1e6
+pub fn million_a_second(relay: Relay<'_>, mut count: impl FnMut() -> (u64, Instant)) -> f64 {
+    relay.mean(|period| {
+        let (before, start) = count();
+        sleep(period);
+        let (after, end) = count();
+        (after - before) as f64 / (end - start).as_secs_f64() / 1e6
+    })
 }
