@@ -36,9 +36,16 @@ pub(crate) struct Writer {
     /// The bytes of the disk whose entries some thread is about to change.
     busy: Mutex<RangeSet<u64>>,
     less_busy: Condvar,
-    waiting: Mutex<Vec<(Change, Receipt)>>,
-    /// Held by the thread that commits.
+    line: Mutex<Line>,
+    has_committed: Condvar,
     tables: Mutex<Tables>,
+}
+
+/// Threads wait here and not for the tables, where the next commit would hold up those that are done.
+#[derive(Default)]
+struct Line {
+    waiting: Vec<(Change, Receipt)>,
+    is_committing: bool,
 }
 
 struct Tables {
@@ -70,7 +77,8 @@ impl Writer {
             space: Mutex::new(Space::new(layer)?),
             busy: Mutex::default(),
             less_busy: Condvar::new(),
-            waiting: Mutex::default(),
+            line: Mutex::default(),
+            has_committed: Condvar::new(),
             tables: Mutex::new(Tables { l1_place: layer.header.l1.clone(), counts }),
         })
     }
@@ -94,21 +102,35 @@ impl Writer {
         if change.entries.is_empty() {
             return Ok(());
         }
-        let receipt = Receipt::default();
-        self.waiting.lock().expect(NO_PANIC).push((change, Arc::clone(&receipt)));
-        let mut tables = self.tables.lock().expect(NO_PANIC);
+        let (receipt, mut line) = (Receipt::default(), self.line());
+        line.waiting.push((change, Arc::clone(&receipt)));
+        let has_company = line.is_committing;
+        let is_held_up = |line: &mut Line| line.is_committing && receipt.get().is_none();
+        let mut line = self.has_committed.wait_while(line, is_held_up).expect(NO_PANIC);
         if receipt.get().is_none() {
-            let (mut all, mut receipts) = (Change::default(), Vec::new());
-            for (change, receipt) in std::mem::take(&mut *self.waiting.lock().expect(NO_PANIC)) {
-                all.entries.extend(change.entries);
-                all.taken.extend(change.taken);
-                all.released.extend(change.released);
-                receipts.push(receipt);
+            line.is_committing = true;
+            drop(line);
+            if has_company {
+                // Writers that are ready on this CPU can then share the sync.
+                std::thread::yield_now();
             }
-            let outcome = self.apply(layer, &mut tables, all);
-            receipts.iter().for_each(|receipt| _ = receipt.set(copy_of(&outcome)));
+            self.commit_waiting(layer);
         }
         copy_of(receipt.get().expect("it has been committed"))
+    }
+
+    fn commit_waiting(&self, layer: &Layer) {
+        let (mut all, mut receipts) = (Change::default(), Vec::new());
+        for (change, receipt) in self.line().waiting.drain(..) {
+            all.entries.extend(change.entries);
+            all.taken.extend(change.taken);
+            all.released.extend(change.released);
+            receipts.push(receipt);
+        }
+        let outcome = self.apply(layer, &mut self.tables.lock().expect(NO_PANIC), all);
+        receipts.iter().for_each(|receipt| _ = receipt.set(copy_of(&outcome)));
+        self.line().is_committing = false;
+        self.has_committed.notify_all();
     }
 
     fn apply(&self, layer: &Layer, tables: &mut Tables, mut change: Change) -> io::Result<()> {
@@ -189,6 +211,10 @@ impl Writer {
         let old = std::mem::replace(&mut tables.l1_place, place);
         medium.sync()?;
         tables.counts.release(layer, [old])
+    }
+
+    fn line(&self) -> MutexGuard<'_, Line> {
+        self.line.lock().expect(NO_PANIC)
     }
 
     fn space(&self) -> MutexGuard<'_, Space> {
