@@ -24,8 +24,8 @@ const MAX_CHAIN_ERASURE: u64 = 32 << 20;
 static ZEROES: LazyLock<Arc<dyn Proxy>> = LazyLock::new(|| Arc::new(Zeroes));
 
 pub(crate) enum Next {
-    /// Make this call on the poller's thread.
-    Inline(Call),
+    /// This call has been made on the poller's thread, with that result.
+    Made(Call, Result<usize, Errno>),
     Submit(Call, Start),
     /// Ask again once the waker has been used.
     Wait,
@@ -204,7 +204,7 @@ impl Job {
         }
     }
 
-    /// io_uring's first attempt at a call is meant not to wait. But a file system can wait in it all
+    /// A call that starts on the poller is meant not to wait. But a file system can wait in it all
     /// the same: for its journal, its metadata, or room in its device's queue.
     #[inline]
     fn route(&mut self, call: Call, transfer: &mut Transfer, image: &Image) -> Next {
@@ -219,7 +219,7 @@ impl Job {
             (Lane::Zeroes | Lane::Chain, _) => {
                 transfer.use_proxy(Arc::clone(&ZEROES));
                 self.call = (call, Start::OnPoller);
-                return Next::Inline(call);
+                return Next::Made(call, transfer.call_inline(call));
             }
         };
         let is_in_tail = call != Call::Sync && self.cursor.is_in_tail();
@@ -228,7 +228,7 @@ impl Job {
         let start = match call {
             _ if store.in_memory => {
                 self.call = (call, Start::OnPoller);
-                return Next::Inline(call);
+                return Next::Made(call, transfer.call_inline(call));
             }
             _ if store.on_fuse => Start::OnThread,
             _ if self.needs_helper => Start::OnHelper,
@@ -241,8 +241,11 @@ impl Job {
                 Start::InBatch { store: file.file_system }
             }
             // Even a read that only looks in the cache starts read-ahead when it misses.
-            Call::Read { .. } if store.direct.is_none() && file.awaited.load(Relaxed) == 0 => {
-                Start::OnPoller
+            Call::Read { offset, into }
+                if store.direct.is_none() && file.awaited.load(Relaxed) == 0 =>
+            {
+                self.call = (call, Start::OnPoller);
+                return Next::Made(call, transfer.read_cached(offset, into));
             }
             _ => Start::OnHelper,
         };

@@ -182,10 +182,9 @@ impl RequestTask {
                 continue;
             }
             match job.next(&mut transfer, image, waker) {
-                Next::Inline(call) => {
+                Next::Made(call, result) => {
                     self.bytes_left =
                         self.bytes_left.saturating_sub(weight(call, Start::OnPoller, false));
-                    let result = transfer.call_inline(call);
                     job.record(result, &mut transfer, image, &mut self.tally);
                     is_finishing = job.has_moved_all();
                     self.ready.push_front(transfer);

@@ -197,6 +197,21 @@ impl Transfer {
         usize::try_from(count).map_err(|_| last_errno())
     }
 
+    /// Reads on this thread as far as the page cache has the bytes, or fails as [`Start::OnPoller`] would.
+    #[inline]
+    pub fn read_cached(&mut self, offset: u64, into: Memory) -> Result<usize, Errno> {
+        let (fd, buffers) = (self.file.as_raw_fd(), self.buffers(into));
+        let all = match &buffers {
+            Buffers::Single(one) => std::slice::from_ref(one),
+            Buffers::Scattered(all) => all,
+        };
+        // SAFETY: the buffers are in the lease or the scratch, which outlive the call.
+        let count = unsafe {
+            libc::preadv2(fd, all.as_ptr(), all.len() as _, offset as _, libc::RWF_NOWAIT)
+        };
+        usize::try_from(count).map_err(|_| last_errno())
+    }
+
     /// The call as an io_uring entry, which is valid until the transfer is next changed.
     #[inline]
     pub(crate) fn entry(&mut self, call: Call, start: Start) -> squeue::Entry {
