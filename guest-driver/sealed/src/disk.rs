@@ -91,7 +91,7 @@ impl Disk {
         pool.read(&mut reads)
     }
 
-    /// Encrypts the buffers in place.
+    /// The buffers may then hold ciphertext.
     pub fn write(&mut self, blocks: &mut [(u64, &mut Block)]) -> Result<()> {
         self.admit(blocks)?;
         self.make_room(blocks.len())?;

@@ -70,17 +70,18 @@ impl Slots {
 
     /// For the running transaction. Call `turn` once that has succeeded.
     pub fn stage(&self, pool: &mut Pool, head: &SealedHead) -> Result<()> {
-        let mut block = Block::ZERO;
-        block.0[..LEN].copy_from_slice(head);
-        pool.stage_at(SLOTS[self.older], &block)
+        pool.stage_at(SLOTS[self.older], &block_of(head))
     }
 
     pub fn turn(&mut self) {
         self.older = 1 - self.older;
     }
 
+    /// Apart from any held data, for which the store may have no room.
     pub fn write(&mut self, pool: &mut Pool, head: &SealedHead) -> Result<()> {
-        pool.transaction(|pool| self.stage(pool, head)).map(|()| self.turn())
+        pool.store.write(&[(SLOTS[self.older], &block_of(head))])?;
+        self.turn();
+        Ok(())
     }
 
     /// After this, no older head is left in the store.
@@ -90,4 +91,10 @@ impl Slots {
             Ok(pool.store.flush()?)
         })
     }
+}
+
+fn block_of(head: &SealedHead) -> Block {
+    let mut block = Block::ZERO;
+    block.0[..LEN].copy_from_slice(head);
+    block
 }

@@ -8,7 +8,9 @@ use crate::space::Space;
 use crate::store::{BLOCK_LEN, Block, Store};
 use crate::{Error, Result};
 
-const STAGED_BLOCKS: usize = if cfg!(test) { 2 } else { 256 };
+const STAGED_BLOCKS: usize = if cfg!(test) { 4 } else { 256 };
+/// So much data waits for the next write to the store, so that a small commit takes fewer requests.
+const HELD_BLOCKS: usize = if cfg!(test) { 2 } else { 64 };
 
 pub struct Pool {
     pub store: Box<dyn Store>,
@@ -17,6 +19,8 @@ pub struct Pool {
     staging: Vec<Block>,
     /// The addresses of the blocks in `staging`.
     staged: Vec<u64>,
+    /// So many of those are data that has been acknowledged. They stay until the store has them.
+    held: usize,
     /// What the running transaction has allocated.
     fresh: Vec<u64>,
 }
@@ -35,6 +39,7 @@ impl Pool {
             space: Space::new(needs),
             staging: zeroed_vec(STAGED_BLOCKS),
             staged: Vec::new(),
+            held: 0,
             fresh: Vec::new(),
         })
     }
@@ -42,9 +47,13 @@ impl Pool {
     pub fn read(&mut self, blocks: &mut [(Role, Pointer, &mut Block)]) -> Result<()> {
         // swiotlb shows the host what a buffer held before, which would be plaintext.
         blocks.iter_mut().for_each(|(_, _, block)| block.0.fill(0));
-        let stored = blocks.iter_mut().filter(|(_, pointer, _)| !pointer.is_null());
-        let mut reads: Vec<_> =
-            stored.map(|(_, pointer, block)| (pointer.address(), &mut **block)).collect();
+        let mut reads = Vec::with_capacity(blocks.len());
+        for (_, pointer, block) in blocks.iter_mut().filter(|(_, pointer, _)| !pointer.is_null()) {
+            match self.staged[..self.held].iter().position(|&at| at == pointer.address()) {
+                Some(place) => **block = self.staging[place],
+                None => reads.push((pointer.address(), &mut **block)),
+            }
+        }
         if !reads.is_empty() {
             self.store.read(&mut reads)?;
         }
@@ -54,8 +63,15 @@ impl Pool {
             .try_for_each(|(role, pointer, block)| self.cipher.open(*role, pointer, &mut block.0))
     }
 
-    /// Seals the blocks in place, and writes them.
+    /// Holds a few blocks for the next transaction. More are sealed in place, and written at once.
     pub fn write_data(&mut self, blocks: &mut [(u64, &mut Block)]) -> Result<Vec<Pointer>> {
+        if self.held + blocks.len() <= HELD_BLOCKS {
+            let stage = |(index, block): &(u64, &mut Block)| self.stage(Role::Data(*index), block);
+            let pointers = blocks.iter().map(stage).collect();
+            self.held = self.staged.len();
+            self.fresh.clear();
+            return pointers;
+        }
         self.transaction(|pool| {
             let seal = |(index, block): &mut (u64, &mut Block)| {
                 let address = pool.allocate();
@@ -64,16 +80,16 @@ impl Pool {
             let pointers: Vec<_> = blocks.iter_mut().map(seal).collect();
             let writes =
                 pointers.iter().zip(&*blocks).map(|(at, (_, block))| (at.address(), &**block));
-            pool.store.write(&writes.collect::<Vec<_>>())?;
+            pool.write_staged(writes.collect())?;
             Ok(pointers)
         })
     }
 
     /// Either all that `work` stages is written, or its blocks are free again.
     pub fn transaction<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let outcome = work(self).and_then(|value| self.write_staged().map(|()| value));
+        let outcome = work(self).and_then(|value| self.write_staged(Vec::new()).map(|()| value));
         if outcome.is_err() {
-            self.staged.clear();
+            self.staged.truncate(self.held);
             self.fresh.iter().for_each(|&address| self.space.release(address));
         }
         self.fresh.clear();
@@ -90,16 +106,21 @@ impl Pool {
     /// Likewise, for a block outside the pool that is sealed already.
     pub fn stage_at(&mut self, address: u64, block: &Block) -> Result<()> {
         if self.staged.len() == self.staging.len() {
-            self.write_staged()?;
+            self.write_staged(Vec::new())?;
         }
         self.staging[self.staged.len()] = *block;
         self.staged.push(address);
         Ok(())
     }
 
-    fn write_staged(&mut self) -> Result<()> {
-        let writes: Vec<_> = self.staged.drain(..).zip(&self.staging).collect();
-        if writes.is_empty() { Ok(()) } else { Ok(self.store.write(&writes)?) }
+    fn write_staged(&mut self, more: Vec<(u64, &Block)>) -> Result<()> {
+        let writes: Vec<_> = self.staged.iter().copied().zip(&self.staging).chain(more).collect();
+        if !writes.is_empty() {
+            self.store.write(&writes)?;
+        }
+        self.staged.clear();
+        self.held = 0;
+        Ok(())
     }
 
     fn allocate(&mut self) -> u64 {

@@ -93,8 +93,8 @@ fn damage_to_the_last_write_passes_for_a_power_cut_only_if_the_disk_was_not_clos
         let (host, mut model) = (Host::formatted(100, false), Model::new(1, 100));
         let (mut disk, blank) = (host.open().unwrap(), host.snapshot());
         model.write(&mut disk, &[7]).unwrap();
-        let data = host.snapshot().into_keys().find(|at| !blank.contains_key(at)).unwrap();
         if is_closed { disk.close() } else { model.flush(&mut disk) }.unwrap();
+        let data = host.snapshot().into_keys().find(|at| !blank.contains_key(at)).unwrap();
         host.state().blocks.get_mut(&data).unwrap()[0] ^= 1;
         let read = read_tag(&mut host.open().unwrap(), 7);
         assert_eq!(read.ok(), (!is_closed).then_some(0));

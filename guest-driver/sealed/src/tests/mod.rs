@@ -67,6 +67,24 @@ fn a_store_that_is_full_at_times_loses_nothing() {
 }
 
 #[test]
+fn small_writes_reach_the_store_with_their_flush_and_outlast_its_failure() {
+    let (host, mut model) = (Host::formatted(100, false), Model::new(1, 100));
+    let (mut disk, blank) = (host.open().unwrap(), host.snapshot());
+    [3, 4].into_iter().for_each(|index| model.write(&mut disk, &[index]).unwrap());
+    assert!(host.snapshot() == blank);
+    host.state().room = 0;
+    assert!(matches!(model.write(&mut disk, &[5]), Err(Error::Store(_))));
+    assert!(matches!(model.flush(&mut disk), Err(Error::Store(_))));
+    model.assert_is_current(&mut disk);
+    // One write and one flush.
+    host.state().room = usize::MAX;
+    host.state().steps_left = 2;
+    model.flush(&mut disk).unwrap();
+    host.cut_power(&mut model.rng);
+    model.assert_is_current(&mut host.open().unwrap());
+}
+
+#[test]
 fn each_mistake_has_its_own_error_and_changes_nothing() {
     let host = Host::formatted(50, false);
     let before = host.snapshot();
