@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::disks::Store;
 
@@ -22,7 +23,7 @@ pub struct Options {
     /// Print the names of the chosen cases, and run none
     #[arg(long)]
     pub list: bool,
-    /// How often each contender is measured [default: as often as fits 30 s, from 5 to 21 times]
+    /// How often each contender is measured [default: as often as fits 20 s, or 30 s with guests, from 5 to 21 times]
     #[arg(long)]
     rounds: Option<NonZeroUsize>,
     /// Where the JSON and the charts go
@@ -57,6 +58,11 @@ pub struct Options {
 impl Options {
     pub fn rounds(&self) -> RangeInclusive<usize> {
         self.rounds.map_or(5..=21, |count| count.get()..=count.get())
+    }
+
+    /// A case that has had its fewest rounds begins no more after this long.
+    pub fn budget(&self) -> Duration {
+        Duration::from_secs(if self.guests { 30 } else { 20 })
     }
 }
 

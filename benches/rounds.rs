@@ -2,15 +2,12 @@
 
 use std::cell::RefCell;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::Bench;
 use crate::bench::BINARY;
 use crate::relay::{Relay, Starter};
 use crate::report::Table;
-
-/// A case that has had its fewest rounds begins no more after this long.
-const BUDGET: Duration = Duration::from_secs(30);
 
 type Measure<'a> = dyn Fn(Relay<'_>) -> Vec<f64> + 'a;
 
@@ -43,7 +40,8 @@ impl Bench {
         let contenders: Vec<_> = ours.chain(other).collect();
         let ((fewest, most), start) = (self.options.rounds().into_inner(), Instant::now());
         let figures = RefCell::new(vec![Vec::new(); contenders.len()]);
-        for round in (0..most).take_while(|&round| round < fewest || start.elapsed() < BUDGET) {
+        let has_time = || start.elapsed() < self.options.budget();
+        for round in (0..most).take_while(|&round| round < fewest || has_time()) {
             // Each goes first in its round.
             let order = (0..contenders.len()).map(|place| (round + place) % contenders.len());
             let order = RefCell::new(order);

@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::site::{Device, Vm, Work, Workload};
 
-pub const PERIOD: Duration = Duration::from_secs(2);
+/// Short, since an emulator's speed drifts by a third within seconds.
+pub const PERIOD: Duration = Duration::from_millis(500);
 const MEGABYTE: usize = 1_000_000;
 
 pub const DOWNLOAD: Workload = Workload {
@@ -71,8 +72,8 @@ fn read(vm: &mut Vm, engine: &str, depth: u32) -> Work {
 /// Counts requests.
 pub fn fio(vm: &mut Vm, flags: &str) -> Work {
     let report = vm.guest.run(&format!(
-        "fio --name=load --direct=1 {flags} --time_based --runtime={} --gtod_reduce=1 --output-format=json",
-        PERIOD.as_secs()
+        "fio --name=load --direct=1 {flags} --time_based --runtime={}ms --gtod_reduce=1 --output-format=json",
+        PERIOD.as_millis()
     ));
     let report: Value = serde_json::from_str(&report).expect("fio prints JSON");
     let job = &report["jobs"][0];

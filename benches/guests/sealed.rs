@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::Instant;
 
 use gangway_rig::{Guest, GuestConfig, Image};
 use gangway_sealed::{BLOCK_LEN, Block, Identity, Store};
@@ -23,7 +22,7 @@ const LUKS: &str = "--cipher aes-gcm-random --integrity aead --key-size 256 --se
 /// The database's file system comes first.
 const FIO: &str = "fio --name=it --output-format=json --ioengine=libaio --direct=1 --offset=64M --size=7900M --norandommap";
 const SCATTERED: &str = "--bs=4k --iodepth=16 --number_ios=4096";
-const COMMITS: usize = 200;
+const COMMITS: usize = 50;
 
 struct Side {
     name: &'static str,
@@ -115,8 +114,7 @@ pub fn against_dm_integrity(bench: &Bench) -> Vec<Table> {
     guest.run(&format!(
         "echo '{key}' | gangway-guest disk open /dev/vda data --key /proc/self/fd/0"
     ));
-    guest
-        .run("modprobe -a dm-crypt dm-integrity aesni-intel algif_skcipher algif_aead; mkdir /mnt");
+    guest.run("modprobe -a dm-crypt dm-integrity aesni-intel algif_skcipher algif_aead");
     guest.format_luks("/dev/vdb", LUKS);
     guest.open_luks("/dev/vdb", "");
     let guest = &RefCell::new(guest);
@@ -158,17 +156,17 @@ pub fn against_dm_integrity(bench: &Bench) -> Vec<Table> {
         let [bytes, seconds] = fio(guest, side, "read", &format!("--rw=randread {SCATTERED}"));
         vec![bytes / seconds / 1e6]
     }));
-    tables.extend(race(&["SQLite commits a second"], &|guest, side| {
-        guest.run(&format!(
-            "mount -t ext4 {} /mnt; rm -f /mnt/db*; sqlite3 /mnt/db 'pragma journal_mode=wal; create table t(x)'; \
-             seq {COMMITS} | sed 's/.*/insert into t values(randomblob(4000));/' >/tmp/commits",
-            side.device
+    for Side { store, device, .. } in &SIDES {
+        guest.borrow_mut().run(&format!("mkdir /{store}; mount -t ext4 {device} /{store}"));
+    }
+    tables.extend(race(&["SQLite commits a second"], &|guest, Side { store, .. }| {
+        // The shell times a line as a whole.
+        let seconds = guest.run(&format!(
+            "rm -f /{store}/db*; sqlite3 /{store}/db 'pragma journal_mode=wal; create table t(x)' >/dev/null; \
+             (echo .timer on; seq {COMMITS} | sed 's/.*/insert into t values(randomblob(4000));/' | tr -d '\\n') >/tmp/commits; \
+             sqlite3 -bail /{store}/db </tmp/commits >/tmp/time; cut -d' ' -f4 /tmp/time"
         ));
-        let start = Instant::now();
-        guest.run("sqlite3 -bail /mnt/db </tmp/commits");
-        let rate = COMMITS as f64 / start.elapsed().as_secs_f64();
-        guest.run(&format!("umount /mnt; {}", side.settle));
-        vec![rate]
+        vec![COMMITS as f64 / seconds.parse::<f64>().expect("it is a number")]
     }));
     tables.extend(race(&["MB/s of AES-GCM alone"], &|guest, side| {
         vec![guest.run(side.cipher).parse().expect("it is a number")]
