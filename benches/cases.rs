@@ -1,10 +1,11 @@
 //! The list of cases. What comes before the colon in a name is the case's group.
 
-use crate::disks::{self, Load, READS, Store};
+use crate::disks::{self, Load, READS};
+use crate::dpdk::{PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
 use crate::guests::{self, Uplink, stock};
-use crate::ports::{self, PACKED, PACKED_IN_ORDER, SPLIT, SPLIT_IN_ORDER};
+use crate::image::Store;
 use crate::report::Table;
-use crate::{Bench, Options, fleet, idle, linux, parts, scale, shares};
+use crate::{Bench, Options, fleet, idle, linux, parts, ports, scale, shares};
 
 const STORES: [(&str, Store); 4] = [
     ("null", Store::Null),

@@ -3,10 +3,12 @@
 mod bench;
 mod cases;
 mod disks;
+mod dpdk;
 mod fleet;
 mod guests;
 mod huge_pages;
 mod idle;
+mod image;
 mod linux;
 mod options;
 mod parts;

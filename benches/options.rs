@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::disks::Store;
+use crate::image::Store;
 
 /// Runs gangway beside its peers. With no argument, that takes about twenty minutes and boots no guest.
 #[derive(clap::Parser)]

@@ -8,7 +8,8 @@ use gangway_rig::frames::frame;
 
 use crate::Bench;
 use crate::bench::percentiles;
-use crate::disks::{Reader, Store, TestImage};
+use crate::disks::Reader;
+use crate::image::{Store, TestImage};
 use crate::relay::{Relay, means};
 use crate::report::Table;
 use crate::rounds::Contender;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use gangway_rig::{BlkClient, BlkRequest};
 
 use crate::Bench;
-use crate::disks::{IMAGE_LEN, Store, TestImage};
+use crate::image::{IMAGE_LEN, Store, TestImage};
 use crate::relay::{Relay, means};
 use crate::report::Table;
 use crate::rounds::Contender;

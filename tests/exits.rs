@@ -11,9 +11,6 @@ use virtio_bindings::virtio_config::VIRTIO_F_RING_PACKED;
 
 use crate::support::*;
 
-/// A guest that is denied its CPU for a while must not send the daemon to sleep.
-pub const ALWAYS_POLL: &str = "--spin 1min";
-
 /// The interrupts that a new queue gets at once, before its first hold.
 const WATCH: u64 = 32;
 /// A hold waits for four of the usual gaps.

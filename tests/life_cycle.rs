@@ -9,7 +9,6 @@ use vhost::VhostBackend;
 use vhost::vhost_user::{Frontend, VhostUserFrontend};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
-use crate::qemu::{NET, PORT, assert_no_faults, with_uplink};
 use crate::support::*;
 
 const DISK: &str = "--blk socket=disk.sock,path=disk.img";

@@ -5,7 +5,6 @@ use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, PATIENCE};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 
-use crate::qemu::{MIB, NET, PORT, assert_no_faults, with_uplink};
 use crate::support::*;
 
 const DISK: &str = "--blk socket=disk.sock,path=disk.img";

@@ -9,7 +9,6 @@ use gangway_rig::{Base, DiskLoad, Network, wait_until};
 use vhost::vhost_user::VhostUserFrontend;
 use virtio_bindings::virtio_config::VIRTIO_F_RING_PACKED;
 
-use crate::migration::DirtyLog;
 use crate::support::*;
 
 /// What the allocator may keep beyond its state after the warm-up.

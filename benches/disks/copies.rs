@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use gangway_rig::{BlkClient, BlkRequest, command, run};
 
-use super::{IMAGE_LEN, READS, Store, TestImage};
+use super::READS;
 use crate::Bench;
+use crate::image::{IMAGE_LEN, Store, TestImage};
 use crate::report::Table;
 use crate::rounds::Contender;
 

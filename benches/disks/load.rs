@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use gangway_rig::{BlkClient, BlkRequest, random_bytes};
 
-use super::image::{IMAGE_LEN, TestImage};
 use crate::bench::percentiles;
+use crate::image::{IMAGE_LEN, TestImage};
 use crate::relay::{Relay, means};
 
 pub const READS: Load = Load { len: 4096, depth: 32, laps: 1, writes: false };

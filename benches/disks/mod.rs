@@ -1,7 +1,6 @@
 //! The block device against its peers, with a polling client.
 
 pub mod copies;
-mod image;
 mod load;
 mod peers;
 pub mod qcow2;
@@ -14,7 +13,6 @@ use std::path::Path;
 use std::process::Command;
 
 use gangway_rig::BlkClient;
-pub use image::{IMAGE_LEN, Store, TestImage};
 use load::Outcome;
 pub use load::{Load, READS};
 pub use peers::serve_stock;
@@ -23,6 +21,7 @@ pub use restart::restart;
 
 use crate::Bench;
 use crate::huge_pages::HugePages;
+use crate::image::{Store, TestImage};
 use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;

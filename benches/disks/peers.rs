@@ -9,8 +9,8 @@ use anyhow::{Result, anyhow};
 use gangway_rig::{Process, serve_stock_disk};
 use serde_json::json;
 
-use super::{Store, TestImage};
 use crate::Bench;
+use crate::image::{Store, TestImage};
 
 pub const SOCKET: &str = "peer.sock";
 pub const STORAGE_DAEMON: &str = "qemu-storage-daemon";

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use gangway_rig::{BlkClient, BlkRequest, command, random_bytes, run};
 
-use super::{IMAGE_LEN, READS, Store, TestImage, keep_best, peers};
+use super::{READS, keep_best, peers};
 use crate::Bench;
+use crate::image::{IMAGE_LEN, Store, TestImage};
 use crate::relay::{Relay, WHOLE_RELAY};
 use crate::report::Table;
 use crate::rounds::Contender;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gangway_pmd::{Address, Disk, Request};
 
-use super::image::IMAGE_LEN;
+use crate::image::IMAGE_LEN;
 
 const LEN: usize = 4096;
 const WORKS: &str = "the disk works";

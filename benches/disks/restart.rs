@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use gangway_rig::{Base, DiskLoad};
 
-use super::{Store, TestImage};
 use crate::Bench;
+use crate::image::{Store, TestImage};
 use crate::report::Table;
 
 const KILLS: usize = 101;

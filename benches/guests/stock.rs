@@ -8,7 +8,7 @@ use super::built_in::{BuiltIn, Setting};
 use super::plain::{CONNECTIONS, DEEP_READS, DOWNLOAD, LONG_ROUND_TRIPS, ROUND_TRIPS, UPLOAD};
 use super::site::{Counts, Device, Site, Uplink, Workload};
 use crate::Bench;
-use crate::disks::{Store, TestImage};
+use crate::image::{Store, TestImage};
 use crate::report::Table;
 use crate::rounds::Contender;
 

@@ -6,13 +6,12 @@ use std::time::Instant;
 
 use gangway_rig::{Pages, VirtioUser, testpmd};
 
-use super::gigabits_a_second;
 use super::sink::{self, RING_SIZE, Sink};
-use super::stream::{self, SEGMENT_LEN};
+use super::stream::{self, SEGMENT_LEN, gigabits_a_second};
 use crate::Bench;
 use crate::bench::scratch;
+use crate::dpdk::{SETTLE, SPLIT, million_a_second, start_dpdk};
 use crate::huge_pages::HugePages;
-use crate::ports::{SETTLE, SPLIT, million_a_second, start_dpdk};
 use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;

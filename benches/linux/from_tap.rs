@@ -11,9 +11,8 @@ use gangway_rig::tap::{NAME, QUEUE_LEN, Tap};
 use gangway_rig::{Daemon, wait_until};
 use rustix::process::Signal;
 
-use super::gigabits_a_second;
 use super::sink::{BUFFER_LEN, RING_SIZE, Sink};
-use super::stream::{self, OVERHEAD, SEGMENT_LEN};
+use super::stream::{self, OVERHEAD, SEGMENT_LEN, gigabits_a_second};
 use crate::Bench;
 use crate::bench::scratch;
 use crate::report::Table;

@@ -7,9 +7,8 @@ use std::time::Instant;
 
 use gangway_rig::tap::{NAME, Tap};
 
-use super::gigabits_a_second;
 use super::sink;
-use super::stream::{self, SEGMENT_LEN};
+use super::stream::{self, SEGMENT_LEN, gigabits_a_second};
 use crate::Bench;
 use crate::bench::{MEASURE, WARM_UP, scratch};
 use crate::report::Table;

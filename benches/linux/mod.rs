@@ -10,7 +10,3 @@ pub use between_ports::{filtered_tcp, filtered_udp, port_to_port, two_pairs};
 pub use from_tap::from_tap;
 pub use into_tap::into_tap;
 pub use stream::MOST_SEGMENTS;
-
-fn gigabits_a_second(bytes: usize, time: std::time::Duration) -> f64 {
-    8.0 * bytes as f64 / time.as_secs_f64() / 1e9
-}

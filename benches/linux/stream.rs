@@ -32,3 +32,7 @@ pub fn frames(count: usize, segments: usize) -> Vec<(Header, Vec<u8>)> {
     };
     (0..count).map(frame).collect()
 }
+
+pub fn gigabits_a_second(bytes: usize, time: std::time::Duration) -> f64 {
+    8.0 * bytes as f64 / time.as_secs_f64() / 1e9
+}

@@ -12,9 +12,11 @@ use gangway_pmd::{
 };
 use gangway_rig::{Pages, VirtioUser, testpmd};
 
-use super::{PACKED, PACKED_IN_ORDER, SETTLE, SPLIT_IN_ORDER, million_a_second, start_client};
 use crate::Bench;
 use crate::bench::scratch;
+use crate::dpdk::{
+    PACKED, PACKED_IN_ORDER, SETTLE, SPLIT_IN_ORDER, million_a_second, start_client,
+};
 use crate::huge_pages::HugePages;
 use crate::relay::Relay;
 use crate::report::Table;

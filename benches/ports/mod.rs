@@ -5,26 +5,20 @@ mod merging;
 
 use std::path::Path;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use gangway_rig::{Pages, Process, VirtioUser, testpmd, wait_until};
+use gangway_rig::{Process, wait_until};
 pub use library::{Subject, udp_echo};
 pub use merging::{many_flows, round_trips};
 
 use crate::Bench;
 use crate::bench::scratch;
+use crate::dpdk::{SETTLE, SPLIT, million_a_second, start_client, start_dpdk};
 use crate::huge_pages::HugePages;
 use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;
 
-pub const SPLIT: &str = "packed_vq=0,in_order=0";
-pub const SPLIT_IN_ORDER: &str = "packed_vq=0,in_order=1";
-pub const PACKED: &str = "packed_vq=1,in_order=0";
-pub const PACKED_IN_ORDER: &str = "packed_vq=1,in_order=1";
-
-/// Lost frames are never replaced, so the backend has this long before the first are sent.
-pub const SETTLE: Duration = Duration::from_millis(500);
 const FIRST_PORT: &str = "--net socket=a.sock,mac=02:00:00:00:01:00";
 
 pub fn port_to_port(bench: &Bench, frame_len: usize, ring: &str) -> Vec<Table> {
@@ -80,38 +74,4 @@ fn race(
         })
     }));
     bench.compare(&["Mpps"], &contenders)
-}
-
-/// A testpmd on the backend's core that forwards between two `ports`.
-pub fn start_dpdk(bench: &Bench, directory: &Path, ports: [&str; 2], arguments: &str) -> Process {
-    let mut peer = testpmd(&bench.network, directory, bench.backend_cpu, Pages::Huge);
-    peer.args(ports.map(|port| format!("--vdev={port}")));
-    peer.args(["--", "--forward-mode=io", "--total-num-mbufs=8192"]);
-    peer.args(arguments.split_whitespace());
-    let mut peer = Process::spawn(peer, directory, "vhost");
-    peer.hear_until("Press enter to exit");
-    peer
-}
-
-fn start_client(
-    bench: &Bench,
-    directory: &Path,
-    sockets: &[&str],
-    frame_len: usize,
-    ring: &str,
-    topology: &str,
-) -> VirtioUser {
-    let testpmd = testpmd(&bench.network, directory, bench.client_cpu, Pages::Huge);
-    let options = format!("queue_size=256,mrg_rxbuf=1,{ring}");
-    let arguments = format!("--rxd=256 --txd=256 --txpkts={frame_len} --port-topology={topology}");
-    VirtioUser::start(testpmd, directory, sockets, &options, &arguments)
-}
-
-pub fn million_a_second(relay: Relay<'_>, mut count: impl FnMut() -> (u64, Instant)) -> f64 {
-    relay.mean(|period| {
-        let (before, start) = count();
-        sleep(period);
-        let (after, end) = count();
-        (after - before) as f64 / (end - start).as_secs_f64() / 1e6
-    })
 }

@@ -6,7 +6,6 @@ use std::os::unix::fs::MetadataExt;
 use gangway_rig::{Firmware, Guest, GuestConfig, make_boot_disk};
 
 use super::serve;
-use crate::qemu::assert_no_faults;
 use crate::support::*;
 
 const DISK: GuestConfig = GuestConfig { disks: &["disk.sock"], ..GuestConfig::BARE };

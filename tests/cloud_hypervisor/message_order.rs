@@ -10,7 +10,6 @@ use vhost::vhost_user::message::{VhostUserHeaderFlag, VhostUserInflight};
 use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures as Protocol};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::restarts::REPLAY;
 use crate::support::*;
 
 /// VERSION_1 and the protocol features, with ACCESS_PLATFORM as for a confidential VM.

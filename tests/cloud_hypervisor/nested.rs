@@ -5,7 +5,6 @@ use std::path::Path;
 
 use gangway_rig::{Guest, GuestConfig, Image, Network, command, run};
 
-use crate::restarts::REPLAY;
 use crate::support::*;
 
 /// The outer guest, and through it the shell of the inner one.

@@ -13,7 +13,6 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::BAD_DISK;
-use crate::migration::DirtyLog;
 use crate::support::*;
 
 #[test]

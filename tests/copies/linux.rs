@@ -2,7 +2,6 @@
 
 use gangway_rig::{Firmware, Guest, GuestConfig, make_boot_disk, wait_until};
 
-use crate::qemu::assert_no_faults;
 use crate::support::*;
 
 const MOUNT: &str = "mkdir /data; mount /dev/vdb /data";

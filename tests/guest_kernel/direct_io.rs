@@ -6,7 +6,7 @@ use gangway_probe::payload;
 use gangway_rig::{Guest, GuestConfig, Image, Sharing, wait_until};
 
 use super::lab::*;
-use crate::exits::ALWAYS_POLL;
+use crate::support::ALWAYS_POLL;
 use crate::support::meanwhile;
 
 const NOIOMMU: &str = "echo 1 >/sys/module/vfio/parameters/enable_unsafe_noiommu_mode";

@@ -6,7 +6,6 @@ use vhost::VhostBackend;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 use virtio_bindings::virtio_config::VIRTIO_F_RING_PACKED;
 
-use super::DirtyLog;
 use crate::support::*;
 
 const PAGE_LEN: usize = 4096;

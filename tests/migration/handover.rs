@@ -7,7 +7,6 @@ use gangway_rig::{Base, DiskLoad, command};
 use vhost::vhost_user::VhostUserFrontend;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_CONFIG_WCE, VIRTIO_BLK_F_FLUSH};
 
-use super::DirtyLog;
 use crate::support::*;
 
 #[test]

@@ -3,7 +3,6 @@
 use gangway_rig::{Guest, GuestConfig, Monitor, Network, wait_until};
 use serde_json::{Value, json};
 
-use crate::qemu::{NET, PORT, assert_no_faults};
 use crate::support::*;
 
 /// Waits until the migration is complete, or its report `is_enough`.

@@ -7,7 +7,6 @@ use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, PATIENCE, Process, comma
 use serde_json::json;
 
 use super::switch::three_ports;
-use crate::qemu::{MIB, NET, PORT, with_uplink};
 use crate::support::*;
 
 fn filter() -> String {

@@ -2,7 +2,6 @@
 
 use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, Network};
 
-use crate::qemu::{MIB, NET, PORT, assert_no_faults, with_uplink};
 use crate::support::*;
 
 #[test]

@@ -9,7 +9,7 @@ use gangway_rig::{Base, Daemon, DiskLoad, InflightFile, wait_until};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
-use super::{REPLAY, for_a_random_while};
+use super::for_a_random_while;
 use crate::support::*;
 
 /// The daemon must not get on in this time. A slow machine can only make it pass.

@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use gangway_rig::{Guest, GuestConfig, Network};
 
-use super::REPLAY;
-use crate::qemu::{NET, PORT, assert_no_faults};
 use crate::support::*;
 
 fn survives(mode: &str, machine: &str) {

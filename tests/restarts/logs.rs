@@ -5,7 +5,6 @@ use std::os::unix::fs::FileExt;
 use gangway_rig::{Base, DiskLoad, InflightFile};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_CONFIG_WCE, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_T_IN};
 
-use super::REPLAY;
 use crate::support::*;
 
 const DISK: &str = "--blk socket=disk.sock,path=disk.img";

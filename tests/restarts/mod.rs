@@ -8,9 +8,6 @@ mod ports;
 
 use std::time::{Duration, Instant};
 
-/// What the daemon logs when its predecessor has left requests unfinished.
-pub const REPLAY: &str = "repeats unfinished requests";
-
 /// Keeps calling `work` for up to two milliseconds.
 fn for_a_random_while(mut work: impl FnMut()) {
     let end = Instant::now() + Duration::from_micros(fastrand::u64(..2000));

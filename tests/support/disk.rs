@@ -1,6 +1,7 @@
 //! A virtio-blk driver on our own front end.
 
 use gangway_pmd::raw::{Buffer, Connection, Queue, SharedMemory};
+use gangway_rig::memory::{guest_memory, read};
 use gangway_rig::{Daemon, PATIENCE};
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserConfigFlags;
@@ -8,8 +9,6 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-
-use super::{guest_memory, read};
 
 const WRITE_CACHE: u32 = 32;
 

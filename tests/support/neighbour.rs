@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
+use gangway_rig::frames::frame;
+use gangway_rig::nic::{Nic, PLAIN};
 use gangway_rig::{Daemon, DiskLoad, wait_until};
-
-use super::{Nic, PLAIN, frame};
 
 pub struct Neighbour {
     /// The thread ends once it has the only one.

@@ -1,7 +1,6 @@
 //! What the queues of a device and its operator share.
 
 use std::io;
-use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -12,9 +11,10 @@ use gangway_poll::Throttle;
 use gangway_session::{Condition, DeviceStatus, Trouble};
 use gangway_vring::DeviceStamp;
 
+use crate::allowance::Allowance;
 use crate::health::Health;
 use crate::helpers::Helpers;
-use crate::slots::Allowance;
+use crate::options::BlkOptions;
 use crate::store::Identity;
 use crate::traffic::Traffic;
 use crate::write_cache::WriteCache;
@@ -22,33 +22,6 @@ use crate::{
     BlkCounters, DiskId, Image, ImageError, Latencies, Operation, Purpose, SECTOR_LEN, SERIAL_LEN,
     Store,
 };
-
-/// What becomes of a write for which the store has no room.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OnFull {
-    Wait,
-    Fail,
-}
-
-#[derive(Clone)]
-pub struct BlkOptions {
-    /// Cut to [`SERIAL_LEN`] bytes.
-    pub serial: String,
-    pub read_only: bool,
-    /// The guest may free the store's space.
-    pub discard: bool,
-    pub on_full: OnFull,
-    /// The sector size that the guest is told of.
-    pub block_len: u32,
-    pub queues: u16,
-    /// The buffers in a request, as advice to the driver. Larger requests are served too.
-    pub seg_max: u32,
-    /// The bytes in a buffer, likewise.
-    pub size_max: Option<u32>,
-    /// Requests and bytes a second.
-    pub iops: Option<NonZeroU64>,
-    pub bandwidth: Option<NonZeroU64>,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ResizeError {

@@ -6,11 +6,13 @@
 //!
 //! A [`copy`] of a running disk holds its [`traffic`] for a moment, and follows its writes with a [`tracker`].
 
+mod allowance;
 mod answer;
 mod claims;
 mod clock;
 mod config_space;
 mod copy;
+mod counters;
 mod cursor;
 mod device;
 mod disk;
@@ -21,6 +23,7 @@ mod helpers;
 mod job;
 mod latency;
 mod operation;
+mod options;
 mod queue;
 mod request;
 mod retry;
@@ -33,22 +36,15 @@ mod waiters;
 mod write_cache;
 
 pub use copy::{Relocation, Subject, pause, snapshot};
+pub use counters::BlkCounters;
+use counters::Tally;
 pub use device::BlkDevice;
-pub use disk::{BlkOptions, Disk, OnFull, ResizeError};
+pub use disk::{Disk, ResizeError};
 pub use guests::PastGuests;
 pub use handover::hand_over_on_request;
 pub use latency::{Latencies, percentile};
 pub use operation::{Operation, Purpose};
-pub use request::{SECTOR_LEN, SERIAL_LEN};
+pub use options::{BlkOptions, OnFull, SECTOR_LEN, SERIAL_LEN};
 pub use store::{
     BLKGETDISKSEQ, DiskId, Format, Image, ImageError, ImageOptions, LockHolder, Store,
 };
-
-gangway_session::counters! {
-    /// Requests that succeeded, by type, those that failed, the syncs of the store, and the time
-    /// that requests have spent with it, behind a rate limit, and in all.
-    pub struct BlkCounters, tallied by Tally {
-        reads, read_bytes, writes, written_bytes, flushes, discards, write_zeroes, errors, syncs,
-        request_nanos, throttled_nanos, latency_nanos,
-    }
-}

@@ -5,17 +5,12 @@ use std::ops::Range;
 
 use gangway_vring::{Chain, GuestBytes};
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
-    VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN,
-    VIRTIO_BLK_T_OUT, VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_T_WRITE_ZEROES, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP,
 };
 
-use crate::Disk;
-
-/// The unit of a request's addresses, whatever the disk's block size.
-pub const SECTOR_LEN: u64 = 512;
-/// The most bytes in a disk's serial number.
-pub const SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
+use crate::{Disk, SECTOR_LEN};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]

@@ -2,13 +2,14 @@
 //! can take a buffer. Those that are busy get equal parts of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use gangway_poll::Transfer;
 use gangway_vring::{GuestBytes, Lease, Receipt};
 use slab::Slab;
 
 use crate::Image;
+use crate::allowance::Allowance;
 use crate::clock::Times;
 use crate::job::Job;
 use crate::request::Work;
@@ -16,12 +17,6 @@ use crate::request::Work;
 const MAX_FOR_QUEUE: usize = 256;
 /// Beyond this, a queue may still have one, so that its own completion is what it waits for.
 const MAX_FOR_DISK: usize = 2 * MAX_FOR_QUEUE;
-
-#[derive(Default)]
-pub(crate) struct Allowance {
-    slots: AtomicUsize,
-    busy_queues: AtomicUsize,
-}
 
 pub(crate) struct Slot {
     pub(crate) receipt: Option<Receipt>,

@@ -1,39 +1,16 @@
 //! The table of memory regions that a VMM shares with us.
 
-use std::fmt;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::mapping::{FileId, Mapping};
-use crate::{MemoryError, truncation};
+use crate::{MemoryError, RegionLayout, truncation};
 
 /// The most regions that one table holds.
 pub const MAX_REGIONS: usize = 256;
 /// A sparse file costs a VMM nothing, but all tenants share our address space.
 const MAX_TOTAL_SIZE: u64 = 4 << 40;
-
-/// Where a region lies for the guest, for the VMM, and in its file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RegionLayout {
-    pub guest_address: u64,
-    pub vmm_address: u64,
-    pub file_offset: u64,
-    pub size: u64,
-}
-
-impl RegionLayout {
-    fn overlaps(&self, other: &Self) -> bool {
-        self.guest_address < other.guest_address + other.size
-            && other.guest_address < self.guest_address + self.size
-    }
-}
-
-impl fmt::Display for RegionLayout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}+{:#x}", self.guest_address, self.size)
-    }
-}
 
 #[derive(Clone)]
 struct Region {

@@ -9,7 +9,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use crate::address::Address;
 use crate::messages::{self, Answer, Head, Owner, Reason, Request};
-use crate::random;
+use crate::random::random;
 use crate::tls::{Credential, Timed};
 
 /// For a connection, and for an answer.

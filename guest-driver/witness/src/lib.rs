@@ -3,6 +3,7 @@
 mod address;
 mod client;
 mod messages;
+mod random;
 mod records;
 mod server;
 mod tls;
@@ -11,7 +12,3 @@ pub use address::{Address, DEFAULT_PORT};
 pub use client::Client;
 pub use server::{Server, init};
 pub use tls::Credential;
-
-fn random<const LEN: usize>() -> [u8; LEN] {
-    ring::rand::generate(&ring::rand::SystemRandom::new()).expect("Linux has getrandom").expose()
-}

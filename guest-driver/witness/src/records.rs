@@ -8,7 +8,7 @@ use ring::digest::{SHA256, digest};
 
 use crate::address::{Pin, Token};
 use crate::messages::{Answer, Head, Owner, Reason, Request};
-use crate::random;
+use crate::random::random;
 
 /// The name ends in the format's version.
 const DISKS: TableDefinition<'_, Pin, Record> = TableDefinition::new("disks 1");

@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 
 use crate::address::{Address, Token};
 use crate::messages::{self, Answer};
-use crate::random;
+use crate::random::random;
 use crate::records::Records;
 use crate::tls::{self, Credential, Timed};
 

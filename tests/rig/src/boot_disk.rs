@@ -8,21 +8,6 @@ use crate::{Image, command, run};
 
 const SYSTEMD_BOOT: &str = "/usr/lib/systemd/boot/efi/systemd-bootx64.efi";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Firmware {
-    SeaBios,
-    Ovmf,
-}
-
-impl Firmware {
-    pub(crate) fn arguments(self) -> &'static str {
-        match self {
-            Self::SeaBios => "",
-            Self::Ovmf => "-bios /usr/share/ovmf/OVMF.fd",
-        }
-    }
-}
-
 /// One FAT file system, with SYSLINUX for SeaBIOS and systemd-boot for OVMF.
 pub fn make_boot_disk(path: &Path) {
     let tree = tempfile::tempdir().expect("no temporary directory");

@@ -15,12 +15,13 @@ mod network;
 pub mod nic;
 mod process;
 mod qemu;
+mod random;
 mod stock;
 mod stores;
 pub mod tap;
 mod testpmd;
 
-pub use boot_disk::{Firmware, make_boot_disk};
+pub use boot_disk::make_boot_disk;
 pub use daemon::Daemon;
 pub use disk_load::{Base, DiskLoad, InflightFile};
 pub use guest::Guest;
@@ -28,17 +29,11 @@ pub use libblkio::{BlkClient, BlkRequest};
 pub use monitor::Monitor;
 pub use network::{HOST_V4, HOST_V6, Network, enter_own_mounts, serve_once};
 pub use process::{PATIENCE, Process, command, run, wait_until};
-pub use qemu::{GuestConfig, Image, Sharing, accelerator, confidential};
+pub use qemu::{Firmware, GuestConfig, Image, Sharing, accelerator, confidential};
+pub use random::random_bytes;
 pub use stock::serve_stock_disk;
 pub use stores::{Frozen, LoopDevice, Mount};
 pub use testpmd::{Pages, VirtioUser, testpmd, use_our_driver};
-
-/// The same bytes for the same seed.
-pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
-}
 
 /// The CPUs that this process may run on.
 pub fn usable_cpus() -> Vec<usize> {

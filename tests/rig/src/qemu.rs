@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::{Firmware, Process, command, run};
+use crate::{Process, command, run};
 
 const KVM_BOOT_LIMIT: Duration = Duration::from_secs(20);
 /// The guest's shell says this, and an exit status, once it is up and after each command.
@@ -20,6 +20,21 @@ const SPLIT_MEMORY: (&str, &str) = (
      -device pc-dimm,memdev=shared,addr=0x100000000",
     "memmap=128M@4G cvmsim=128M@4G",
 );
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Firmware {
+    SeaBios,
+    Ovmf,
+}
+
+impl Firmware {
+    fn arguments(self) -> &'static str {
+        match self {
+            Self::SeaBios => "",
+            Self::Ovmf => "-bios /usr/share/ovmf/OVMF.fd",
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Image {

@@ -8,7 +8,7 @@ use gangway_qcow2::{Chain, Layer, Medium};
 
 use super::copier::Copier;
 use super::draft::{Draft, Unsynced};
-use super::{Subject, hold};
+use super::subject::{Subject, hold};
 use crate::Image;
 use crate::tracker::{Aim, Tracker};
 

@@ -13,7 +13,13 @@ use toml::de::{DeTable, DeValue};
 use super::device::Place;
 use super::fields::Fields;
 use super::keys::{Keys, Values, anchor_paths, is_repeatable};
-use super::{Config, Device, Kind, Origin, Settings};
+use super::{Device, Kind, Origin, Settings};
+
+#[derive(Default)]
+pub struct Config {
+    pub settings: Settings,
+    pub devices: Vec<Device>,
+}
 
 /// Room for some 30,000 devices.
 const MAX_MIB: u64 = 8;

@@ -4,8 +4,10 @@ use aes::cipher::KeyInit;
 use aes::{Aes128, Aes256};
 use xts_mode::{Xts128, get_tweak_default};
 
-use super::SECTOR_LEN;
 use crate::{Error, Result};
+
+/// The unit of virtio's addresses, and of dm-crypt's.
+pub(super) const SECTOR_LEN: u64 = 512;
 
 /// Encrypts a disk as dm-crypt does with `aes-xts-plain64`. The key is zeroed when this is dropped.
 pub struct SectorCipher {

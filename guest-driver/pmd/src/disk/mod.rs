@@ -10,11 +10,11 @@ use virtio_bindings::virtio_blk::{
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
+use self::cipher::SECTOR_LEN;
 use crate::memory::{Area, PIECE_LEN, SharedMemory};
 use crate::transport::{Address, Channel, Device, Wishes};
 use crate::{Error, Result};
 
-const SECTOR_LEN: u64 = 512;
 const RING_SIZE: u16 = 128;
 const DEPTH: usize = 32;
 const HEADER_LEN: usize = 16;

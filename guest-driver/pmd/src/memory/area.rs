@@ -9,7 +9,9 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, compiler_fenc
 
 use vm_memory::MmapRegion;
 
-use super::{Buffer, CACHE_LINE};
+use super::Buffer;
+
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// # Safety
 ///

@@ -1,20 +1,21 @@
 //! Memory that the device can see.
 
 mod area;
+mod buffer;
 
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
 
-pub(crate) use area::Area;
+pub(crate) use area::{Area, CACHE_LINE};
+pub use buffer::Buffer;
 use rustix::fs::{MemfdFlags, memfd_create};
 use vhost::{VhostUserMemoryRegionInfo, VringConfigData};
 use vm_memory::{FileOffset, MmapRegion};
 
 use crate::{Error, Result};
 
-pub(crate) const CACHE_LINE: usize = 64;
 /// The kernel's pool comes in pieces of this length, so no buffer may be longer.
 pub(crate) const PIECE_LEN: usize = 32 << 10;
 
@@ -25,22 +26,6 @@ pub struct RingParts {
     pub descriptors: u64,
     pub available: u64,
     pub used: u64,
-}
-
-/// A range of addresses, as the device knows them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Buffer {
-    pub address: u64,
-    pub len: u32,
-}
-
-impl Buffer {
-    /// The first `len` bytes, or all if there are fewer, and the rest.
-    #[inline]
-    pub fn split_at(self, len: u32) -> (Self, Self) {
-        let len = len.min(self.len);
-        (Self { len, ..self }, Self { address: self.address + u64::from(len), len: self.len - len })
-    }
 }
 
 /// One mapping, in equal pieces that need not be neighbours to the device. Clones are the same memory.

@@ -1,18 +1,20 @@
 //! The driver's side of a ring: which chains the device has, and whether it returns them honestly.
 
 mod packed;
+mod parts;
 mod split;
 
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{Ordering, fence};
 
 use packed::Packed;
+use parts::{Areas, Descriptor};
 use split::Split;
 use virtio_bindings::virtio_config::{VIRTIO_F_IN_ORDER, VIRTIO_F_RING_PACKED};
 use virtio_bindings::virtio_ring::{
     VIRTIO_RING_F_EVENT_IDX, VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE,
 };
 
-use crate::memory::{Area, Buffer, RingParts, SharedMemory};
+use crate::memory::{Buffer, RingParts, SharedMemory};
 use crate::{Error, Result};
 
 const DESCRIPTOR_LEN: usize = 16;
@@ -22,21 +24,6 @@ const MAX_SIZE: u16 = 32768;
 pub struct Completion {
     pub head: u16,
     pub written: u32,
-}
-
-struct Areas {
-    descriptors: Area,
-    available: Area,
-    used: Area,
-}
-
-/// One of a chain's, with the IDs that it and its successor have.
-#[derive(Clone, Copy)]
-struct Descriptor {
-    buffer: Buffer,
-    flags: u32,
-    id: u16,
-    next: u16,
 }
 
 /// How chains and completions are laid out in shared memory. Both have the same methods.
@@ -268,12 +255,4 @@ fn lie(id: u32, written: u32, record: Option<&Record>) -> Error {
         }
         None => format!("completed chain {id}, which it did not have"),
     })
-}
-
-/// A word that keeps its value stays in the device's cache too.
-#[inline(always)]
-fn refresh(word: &AtomicU64, value: u64) {
-    if word.load(Ordering::Relaxed) != value.to_le() {
-        word.store(value.to_le(), Ordering::Relaxed);
-    }
 }

@@ -8,7 +8,7 @@ use virtio_bindings::virtio_ring::{
     VRING_PACKED_EVENT_FLAG_DESC, VRING_PACKED_EVENT_FLAG_DISABLE, VRING_PACKED_EVENT_FLAG_ENABLE,
 };
 
-use super::{Areas, Descriptor};
+use super::parts::{Areas, Descriptor};
 
 const AVAILABLE: u32 = 1 << VRING_PACKED_DESC_F_AVAIL;
 const USED: u32 = 1 << VRING_PACKED_DESC_F_USED;

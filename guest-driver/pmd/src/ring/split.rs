@@ -7,7 +7,7 @@ use virtio_bindings::virtio_ring::{
     VRING_AVAIL_F_NO_INTERRUPT, VRING_DESC_F_NEXT, VRING_USED_F_NO_NOTIFY,
 };
 
-use super::{Areas, Descriptor, refresh};
+use super::parts::{Areas, Descriptor, refresh};
 
 /// The 16-bit words of the available ring. The used ring begins with the same two.
 const FLAGS: usize = 0;
