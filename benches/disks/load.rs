@@ -6,7 +6,7 @@ use gangway_rig::{BlkClient, BlkRequest, random_bytes};
 
 use crate::bench::percentiles;
 use crate::image::{IMAGE_LEN, TestImage};
-use crate::relay::{Relay, means};
+use crate::relay::Relay;
 
 pub const READS: Load = Load { len: 4096, depth: 32, laps: 1, writes: false };
 
@@ -20,8 +20,10 @@ pub struct Load {
 }
 
 pub struct Outcome {
-    /// Thousands of requests a second, for each client.
-    pub rates: Vec<f64>,
+    /// Thousands of requests a second.
+    pub rate: f64,
+    /// The requests of the best served client over those of the worst.
+    pub unfairness: f64,
     /// The time from one poll that found completions to the next, in µs. At depth 1, the latency.
     pub p50: f64,
     pub p99: f64,
@@ -51,8 +53,9 @@ impl Load {
             (0..self.depth).for_each(|slot| _ = submit(client, slot));
         }
 
+        let mut counts = vec![0.0; clients.len()];
         let turns = relay.take_turns(|period| {
-            let (start, mut counts) = (Instant::now(), vec![0.0; clients.len()]);
+            let (start, before) = (Instant::now(), counts.iter().sum::<f64>());
             let mut times = vec![Duration::ZERO];
             while times[times.len() - 1] < period {
                 let mut any = false;
@@ -67,8 +70,7 @@ impl Load {
                 }
                 times.extend(any.then(|| start.elapsed()));
             }
-            let seconds = start.elapsed().as_secs_f64();
-            (counts.iter().map(|count| count / seconds).collect(), times)
+            ((counts.iter().sum::<f64>() - before) / start.elapsed().as_secs_f64(), times)
         });
 
         let mut last = Vec::new();
@@ -80,8 +82,10 @@ impl Load {
         }
         image.assert_holds(last.iter().map(|(offset, block)| (*offset, &block[..])));
 
+        let rate = turns.iter().map(|(rate, _)| rate).sum::<f64>() / turns.len() as f64;
         let gaps = turns.iter().flat_map(|(_, times)| times.windows(2).map(|it| it[1] - it[0]));
         let [p50, p99] = percentiles(gaps.collect());
-        Outcome { rates: means(turns.iter().map(|(rates, _)| rates)), p50, p99 }
+        counts.sort_by(f64::total_cmp);
+        Outcome { rate, unfairness: counts[counts.len() - 1] / counts[0], p50, p99 }
     }
 }

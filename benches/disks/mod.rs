@@ -29,8 +29,8 @@ use crate::rounds::Contender;
 pub fn against_peers(bench: &Bench, store: Store, load: Load) -> Vec<Table> {
     let image = &TestImage::new(store);
     let run = |client: BlkClient, relay: Relay<'_>| {
-        let Outcome { rates, p50, p99 } = load.run(&mut [client], image, relay);
-        [rates[0], p50, p99]
+        let Outcome { rate, p50, p99, .. } = load.run(&mut [client], image, relay);
+        [rate, p50, p99]
     };
     let connect = |socket: &Path| BlkClient::connect(socket, 1, load.depth, load.len);
     let serve = |peer: Command, relay: Relay<'_>| {
@@ -122,9 +122,10 @@ pub fn many(bench: &Bench, store: Store, busy: usize, idle: usize) -> Vec<Table>
                 BlkClient::connect(&socket, 1, load.slots(), load.len)
             };
             let mut clients: Vec<_> = (0..busy + idle).map(connect).collect();
-            let mut rates = load.run(&mut clients[..busy], image, relay).rates;
-            rates.sort_by(f64::total_cmp);
-            [rates.iter().sum(), rates[busy - 1] / rates[0]]
+            // A store would go on with so long a backlog through the others' turns.
+            let relay = if store.is_direct() { Relay::ALONE } else { relay };
+            let Outcome { rate, unfairness, .. } = load.run(&mut clients[..busy], image, relay);
+            [rate, unfairness]
         })
     };
     let mut contenders = vec![

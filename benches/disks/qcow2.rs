@@ -63,7 +63,7 @@ fn contenders<'a>(
 /// Of an image that is fully allocated, and in the page cache.
 pub fn reads(bench: &Bench) -> Vec<Table> {
     let image = &TestImage::new(Store::Cached);
-    let load = |client, relay: Relay<'_>| READS.run(&mut [client], image, relay).rates[0];
+    let load = |client, relay: Relay<'_>| READS.run(&mut [client], image, relay).rate;
     let mut contenders = contenders(bench, image, false, &load);
     let settings = 1..contenders.len();
     contenders.push(Contender::relayed("gangway, raw", |relay| {
