@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::image::Store;
 
-/// Runs gangway beside its peers. With no argument, that takes about twenty minutes and boots no guest.
+/// Runs gangway beside its peers. With no argument, that takes a quarter of an hour and boots no guest.
 #[derive(clap::Parser)]
 #[command(bin_name = "cargo bench --")]
 pub struct Options {
