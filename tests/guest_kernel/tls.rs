@@ -103,7 +103,7 @@ fn aes_gcm_is_not_bounced() {
     lab.network.forbid_large_frames("tap0");
     let [sent, received] = both_ways(&mut lab, HOST_V4, Tls13Aes128, "segments one by one");
     assert!(sent <= 2.0, "{sent}% of what was sent");
-    // About 2 to 3% is usual. A slow host merges fewer, and with none merged it is about 5.5%.
+    // A slow host merges fewer segments, and with none merged it is about 5.5%.
     assert!(received <= 6.0, "{received}% of what was received");
 }
 

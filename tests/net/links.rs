@@ -5,7 +5,6 @@ use std::fs;
 use gangway_rig::{Network, Process, command, run, wait_until};
 
 use super::switch::{reach, three_ports};
-use super::tap::assert_echoes;
 use crate::support::*;
 
 const PORT: &str = "--net socket=net.sock,mac=02:00:00:00:00:02";

@@ -15,7 +15,7 @@ mod receive;
 mod rules;
 mod sole_taker;
 mod switch;
-pub mod tap;
+mod tap;
 mod vlan;
 mod wired;
 mod xdp;

@@ -8,7 +8,6 @@ use gangway_rig::{Guest, GuestConfig, HOST_V4, Network, command, run, wait_until
 
 use super::in_place::receiver;
 use super::sole_taker::{await_fast_path, foreign};
-use super::tap::assert_echoes;
 use crate::support::*;
 
 const PORT: &str = "--net socket=net.sock,mac=02:00:00:00:00:02,tap=tap0";

@@ -3,7 +3,6 @@
 use gangway_rig::{Guest, GuestConfig, HOST_V4, HOST_V6, Network, command, run, wait_until};
 
 use super::pollers::assert_host_flows_stay_in_order;
-use super::tap::assert_echoes;
 use crate::support::*;
 
 const DEVICES: &str = "--net socket=net.sock --uplink xdp=nic0";

@@ -26,7 +26,7 @@ fn devices_come_and_go_live_and_outlast_a_crash() {
     host.start_again();
     assert_eq!(states(&host), "disk waiting, net waiting, tap0 connected");
     assert_eq!(host.path("disk.sock").metadata().unwrap().uid(), 65534);
-    crate::net::tap::assert_echoes(&network, &host, "tap0");
+    assert_echoes(&network, &host, "tap0");
 
     let mut disk = Disk::connect(&host, "disk.sock");
     disk.assert_works();
@@ -200,5 +200,5 @@ fn a_kept_tap_outlasts_the_daemon_with_its_addresses() {
         network.ip("address").contains("198.51.100.1")
             && network.ip("-details link").contains("user root")
     );
-    crate::net::tap::assert_echoes(&network, &host, "tap0");
+    assert_echoes(&network, &host, "tap0");
 }
