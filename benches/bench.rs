@@ -15,8 +15,6 @@ use crate::Options;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gangway");
 pub const WARM_UP: Duration = Duration::from_millis(100);
-/// For a contender that is measured in one piece. Short, since a shared machine's speed drifts within seconds.
-pub const MEASURE: Duration = Duration::from_millis(300);
 
 pub struct Bench {
     pub options: Options,

@@ -5,8 +5,10 @@ use std::io::Write;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use gangway_rig::{LoopDevice, Mount, random_bytes};
+use gangway_rig::{Daemon, LoopDevice, Mount, random_bytes};
 use tempfile::TempDir;
+
+use crate::Bench;
 
 pub const IMAGE_LEN: usize = 256 << 20;
 
@@ -41,6 +43,11 @@ pub struct TestImage {
     pub store: Store,
     directory: TempDir,
     _mount: Option<(Mount, LoopDevice)>,
+}
+
+pub struct Served {
+    pub daemon: Daemon,
+    _branch: TempDir,
 }
 
 impl TestImage {
@@ -79,6 +86,12 @@ impl TestImage {
         let branch = tempfile::tempdir_in(self.directory()).expect("no room");
         fs::hard_link(self.path(), branch.path().join("disk.img")).expect("no room");
         branch
+    }
+
+    /// Starts the daemon in a branch.
+    pub fn serve(&self, bench: &Bench, devices: &str) -> Served {
+        let branch = self.branch();
+        Served { daemon: bench.start_daemon(branch.path(), devices), _branch: branch }
     }
 
     pub fn path(&self) -> PathBuf {

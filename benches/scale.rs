@@ -121,11 +121,9 @@ pub fn crowds(bench: &Bench, counts: &[usize]) -> Vec<Table> {
 }
 
 fn measure(bench: &Bench, image: &TestImage, count: usize, relay: Relay<'_>) -> Vec<f64> {
-    let directory = image.branch();
-    let daemon =
-        bench.start_daemon(directory.path(), &(0..=count).map(Vm::devices).collect::<String>());
-    let mut crowd: Vec<_> = (0..count).map(|number| Vm::connect(&daemon, number)).collect();
-    let vm = Vm::connect(&daemon, count);
+    let daemon = &image.serve(bench, &(0..=count).map(Vm::devices).collect::<String>()).daemon;
+    let mut crowd: Vec<_> = (0..count).map(|number| Vm::connect(daemon, number)).collect();
+    let vm = Vm::connect(daemon, count);
     let mut quiet =
         Quiet { vm, kind: 0, since: Instant::now(), is_waiting: false, times: [vec![], vec![]] };
 

@@ -51,9 +51,8 @@ fn measure(bench: &Bench, image: &TestImage, tenants: &[Tenant], relay: Relay<'_
     let flag = |(number, it): (usize, &Tenant)| {
         format!("{}{} ", Store::Tmpfs.flag(&number.to_string()).trim(), it.keys)
     };
-    let directory = image.branch();
-    let daemon = bench
-        .start_daemon(directory.path(), &tenants.iter().enumerate().map(flag).collect::<String>());
+    let disks: String = tenants.iter().enumerate().map(flag).collect();
+    let daemon = &image.serve(bench, &disks).daemon;
     let read = |client: &mut BlkClient, slot, len: usize| {
         let offset = (fastrand::usize(..IMAGE_LEN / len) * len) as u64;
         client.submit(slot, &BlkRequest::Read { offset, parts: std::slice::from_ref(&(0..len)) });

@@ -34,7 +34,7 @@ impl Load {
         self.depth * self.laps
     }
 
-    /// Each request must succeed, and a last batch is compared with the image.
+    /// Each request must succeed, and the last ones are compared with the image.
     pub fn run(self, clients: &mut [BlkClient], image: &TestImage, relay: Relay<'_>) -> Outcome {
         let (mut random, mut done) = (fastrand::Rng::new(), Vec::new());
         let whole = 0..self.len;
@@ -48,9 +48,11 @@ impl Load {
             offset
         };
         let pattern = random_bytes(fastrand::u64(..), self.len);
-        for client in clients.iter_mut() {
+        // By client and slot, that of the last request.
+        let mut offsets = vec![vec![0; self.slots()]; clients.len()];
+        for (client, offsets) in clients.iter_mut().zip(&mut offsets) {
             (0..self.slots()).for_each(|slot| client.buffer(slot).copy_from_slice(&pattern));
-            (0..self.depth).for_each(|slot| _ = submit(client, slot));
+            (0..self.depth).for_each(|slot| offsets[slot] = submit(client, slot));
         }
 
         let mut counts = vec![0.0; clients.len()];
@@ -59,12 +61,13 @@ impl Load {
             let mut times = vec![Duration::ZERO];
             while times[times.len() - 1] < period {
                 let mut any = false;
-                for (client, count) in clients.iter_mut().zip(&mut counts) {
+                for (number, client) in clients.iter_mut().enumerate() {
                     client.poll(&mut done);
                     for (slot, errno) in done.drain(..) {
                         assert_eq!(errno, 0, "a request failed");
-                        submit(client, (slot + self.depth) % self.slots());
-                        *count += 1e-3;
+                        let next = (slot + self.depth) % self.slots();
+                        offsets[number][next] = submit(client, next);
+                        counts[number] += 1e-3;
                         any = true;
                     }
                 }
@@ -74,12 +77,16 @@ impl Load {
         });
 
         let mut last = Vec::new();
-        for client in clients {
-            client.wait();
-            let offsets: Vec<_> = (0..self.depth).map(|slot| submit(client, slot)).collect();
-            client.wait();
+        for (client, offsets) in clients.iter_mut().zip(&mut offsets) {
+            done.extend(client.wait());
+            // The other contenders may have written over what was measured.
+            if self.writes {
+                (0..self.depth).for_each(|slot| offsets[slot] = submit(client, slot));
+                done.extend(client.wait());
+            }
             last.extend((0..self.depth).map(|slot| (offsets[slot], client.buffer(slot).to_vec())));
         }
+        assert!(done.iter().all(|(_, errno)| *errno == 0), "a request failed");
         image.assert_holds(last.iter().map(|(offset, block)| (*offset, &block[..])));
 
         let rate = turns.iter().map(|(rate, _)| rate).sum::<f64>() / turns.len() as f64;

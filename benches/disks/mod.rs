@@ -40,8 +40,7 @@ pub fn against_peers(bench: &Bench, store: Store, load: Load) -> Vec<Table> {
     };
 
     let mut contenders = vec![Contender::relayed("gangway", |relay| {
-        let directory = image.branch();
-        let daemon = bench.start_daemon(directory.path(), &store.flag("disk"));
+        let daemon = &image.serve(bench, &store.flag("disk")).daemon;
         run(connect(&daemon.path("disk.sock")), relay)
     })];
     contenders.extend(peers::storage_daemon_settings(image).into_iter().map(|setting| {
@@ -90,8 +89,7 @@ pub fn against_spdk(bench: &Bench, program: &Path, store: Store) -> Vec<Table> {
         [relay.rate(|| reader.turn(READS.depth)) / 1e3]
     };
     let mut contenders = vec![Contender::relayed("gangway", |relay| {
-        let directory = image.branch();
-        let daemon = bench.start_daemon(directory.path(), &store.flag("disk"));
+        let daemon = &image.serve(bench, &store.flag("disk")).daemon;
         run(&daemon.path("disk.sock"), relay)
     })];
     let drivers: &[&str] = if store == Store::Null { &["null"] } else { &["aio", "uring"] };
@@ -115,8 +113,7 @@ pub fn many(bench: &Bench, store: Store, busy: usize, idle: usize) -> Vec<Table>
         Contender::relayed(name, move |relay| {
             let disks: String =
                 (0..busy + idle).map(|number| store.flag(&number.to_string())).collect();
-            let directory = image.branch();
-            let daemon = bench.start_daemon(directory.path(), &disks);
+            let daemon = &image.serve(bench, &disks).daemon;
             let connect = |number| {
                 let socket = daemon.path(&format!("{number}.sock"));
                 BlkClient::connect(&socket, 1, load.slots(), load.len)

@@ -67,8 +67,7 @@ pub fn reads(bench: &Bench) -> Vec<Table> {
     let mut contenders = contenders(bench, image, false, &load);
     let settings = 1..contenders.len();
     contenders.push(Contender::relayed("gangway, raw", |relay| {
-        let directory = image.branch();
-        let daemon = bench.start_daemon(directory.path(), &image.store.flag("disk"));
+        let daemon = &image.serve(bench, &image.store.flag("disk")).daemon;
         [load(connect(&daemon.path("disk.sock")), relay)]
     }));
     let mut tables = bench.compare(&["k IOPS"], &contenders);

@@ -10,7 +10,8 @@ use gangway_rig::tap::{NAME, Tap};
 use super::sink;
 use super::stream::{self, SEGMENT_LEN, gigabits_a_second};
 use crate::Bench;
-use crate::bench::{MEASURE, WARM_UP, scratch};
+use crate::bench::scratch;
+use crate::relay::Relay;
 use crate::report::Table;
 use crate::rounds::Contender;
 
@@ -19,16 +20,14 @@ pub fn into_tap(bench: &Bench, segments: usize) -> Vec<Table> {
     let frames = stream::frames(if segments == 1 { 256 } else { 32 }, segments);
     let rate = |turn: &mut dyn FnMut()| {
         bench.network.ip(&format!("link set {NAME} up"));
-        let [_, rate] = [WARM_UP, MEASURE].map(|period| {
+        [Relay::ALONE.mean(|period| {
             let (before, start) = (bench.network.received(NAME), Instant::now());
             while start.elapsed() < period {
                 turn();
             }
             let (count, time) = (bench.network.received(NAME) - before, start.elapsed());
             gigabits_a_second(count as usize * segments * SEGMENT_LEN, time)
-        });
-        assert!(rate > 0.0, "nothing reaches the host");
-        [rate]
+        })]
     };
     let gangway = Contender::new("gangway", || {
         let (directory, _tap) = (scratch(), Tap::new(&bench.network));
